@@ -1,0 +1,81 @@
+"""How well a score separates members (the positives) from some negatives."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.special
+from jaxtyping import Float
+
+FALSE_POSITIVE_RATES = (0.01, 0.001)
+_Z95 = 1.959964
+
+Scores = Float[np.ndarray, " _"]
+
+
+class Roc(NamedTuple):
+    fpr: Float[np.ndarray, " thresholds"]
+    tpr: Float[np.ndarray, " thresholds"]
+
+
+def _share_below(values: Scores, reference: Scores) -> Scores:
+    """For each value, the share of `reference` under it, with ties counted half."""
+    reference = np.sort(reference)
+    below = np.searchsorted(reference, values, "left") + np.searchsorted(reference, values, "right")
+    return below / (2 * len(reference))
+
+
+def auc(positives: Scores, negatives: Scores) -> float:
+    return float(_share_below(positives, negatives).mean())
+
+
+def auc_interval(positives: Scores, negatives: Scores) -> tuple[float, float]:
+    """95%, by DeLong's variance on the logit scale. It covers the draw of records, not of models."""
+    wins, losses = _share_below(positives, negatives), _share_below(negatives, positives)
+    area, fewest = wins.mean(), min(len(positives), len(negatives))
+    variance = (
+        0.0 if fewest < 2 else wins.var(ddof=1) / len(wins) + losses.var(ddof=1) / len(losses)
+    )
+    if variance == 0:  # no spread to go by: bound the share of records that could differ unseen
+        unseen = 1 - 0.025 ** (1 / fewest)
+        return float(area * (1 - unseen)), float(area + (1 - area) * unseen)
+    reach = _Z95 * np.sqrt(variance) / (area * (1 - area))
+    low, high = scipy.special.expit(scipy.special.logit(area) + np.array([-reach, reach]))
+    return float(low), float(high)
+
+
+def roc(positives: Scores, negatives: Scores) -> Roc:
+    """One point for each distinct threshold, from (0, 0) to (1, 1). No convex hull is taken."""
+    thresholds = np.unique(np.concatenate([positives, negatives]))[::-1]
+
+    def rate(scores: Scores) -> Scores:
+        return np.append(0, len(scores) - np.searchsorted(np.sort(scores), thresholds)) / len(
+            scores
+        )
+
+    return Roc(rate(negatives), rate(positives))
+
+
+def summarise(positives: Scores, negatives: Scores) -> dict[str, Any]:
+    """The figures of one row of results. A rate that the sample cannot resolve is None."""
+    if np.isnan(positives).any() or np.isnan(negatives).any():
+        raise FloatingPointError("A score is NaN, so no metric can be trusted.")
+    fpr, tpr = roc(positives, negatives)
+    area = auc(positives, negatives)
+    return {
+        "auc": area,
+        "auc_ci": list(auc_interval(positives, negatives)),
+        "error_area": 1 - area,
+        "eer": float(np.interp(1, fpr + tpr, fpr)),  # where the FPR equals 1 - TPR
+        "tpr_at_fpr": {
+            str(rate): float(tpr[fpr <= rate].max()) if len(negatives) * rate >= 1 else None
+            for rate in FALSE_POSITIVE_RATES
+        },
+        "positives": len(positives),
+        "negatives": len(negatives),
+    }
+
+
+def p_values(scores: Scores, null_scores: Scores) -> Scores:
+    """Conformal p-values: valid at any sample size for scores exchangeable with `null_scores`."""
+    at_least = len(null_scores) - np.searchsorted(np.sort(null_scores), scores, "left")
+    return (1 + at_least) / (1 + len(null_scores))

@@ -1,0 +1,32 @@
+"""Pixels and their transformations, shared by training, queries and forgers."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+
+def to_unit(images: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """8-bit pixels as floats in [0, 1]. Floats pass through."""
+    return images.astype(jnp.float32) / 255 if images.dtype == jnp.uint8 else images
+
+
+def move(
+    image: Shaped[Array, "h w c"], flip: Bool[Array, ""], offset: Int[Array, " 2"], reach: int
+) -> Shaped[Array, "h w c"]:
+    """A mirror image if `flip`, then a crop `offset` from the centre of a zero-padded copy."""
+    image = jnp.where(flip, image[:, ::-1], image)
+    if not reach:
+        return image
+    padded = jnp.pad(image, ((reach, reach), (reach, reach), (0, 0)))
+    return jax.lax.dynamic_slice(padded, (reach + offset[0], reach + offset[1], 0), image.shape)
+
+
+def flip_and_shift(
+    key: PRNGKeyArray, images: Shaped[Array, "b h w c"], flip: bool, shift: int
+) -> Shaped[Array, "b h w c"]:
+    """The usual augmentation: each image gets a random flip and shift of its own."""
+    if not flip and not shift:
+        return images
+    draws = jax.random.uniform(key, (len(images), 3))
+    offsets = (draws[:, 1:] * (2 * shift + 1)).astype(jnp.int32) - shift
+    return jax.vmap(move, (0, 0, 0, None))(images, flip & (draws[:, 0] < 0.5), offsets, shift)
