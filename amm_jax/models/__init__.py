@@ -1,0 +1,1 @@
+"""Classifiers as pure functions, and the weights that users bring."""

@@ -1,0 +1,83 @@
+"""Flax layers over [height, width, batch, channels] maps."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from amm_jax.models.conv import Convolution
+
+FROZEN = "frozen"
+_MOMENTUM, _EPSILON = 0.9, 1e-5  # PyTorch's batch norm
+
+
+class Norm(nn.Module):
+    """Batch norm, returned as the scale and shift that it comes to for each channel."""
+
+    features: int
+
+    @nn.compact
+    def __call__(
+        self, batch: Float[Array, "h w b c"] | None
+    ) -> tuple[Float[Array, " c"], Float[Array, " c"]]:
+        """From the statistics of `batch` in training; from the running ones when it is None."""
+        shape = (self.features,)
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        running_var = self.variable("batch_stats", "var", jnp.ones, shape)
+        mean, var = running_mean.value, running_var.value
+        if batch is not None:
+            rows = batch.reshape(-1, self.features)
+            mean = rows.mean(0)
+            var = jnp.maximum(jnp.square(rows).mean(0) - jnp.square(mean), 0)
+            unbiased = var * len(rows) / max(len(rows) - 1, 1)
+            running_mean.value = _MOMENTUM * running_mean.value + (1 - _MOMENTUM) * mean
+            running_var.value = _MOMENTUM * running_var.value + (1 - _MOMENTUM) * unbiased
+        scale = self.param("scale", nn.initializers.ones, shape) * jax.lax.rsqrt(var + _EPSILON)
+        return scale, self.param("bias", nn.initializers.zeros, shape) - mean * scale
+
+
+def per_channel(vector: Float[Array, " c"]) -> Float[Array, "1 1 1 c"]:
+    return vector.reshape(1, 1, 1, -1)
+
+
+class Conv(nn.Module):
+    """A convolution and, with `norm`, its batch norm, which queries fold into the kernel.
+
+    Applied with the collection FROZEN mutable, it stores its folded and prepared weights there,
+    and later queries start from those. With `trim`, taps that only see padding are no parameters.
+    """
+
+    features: int
+    kernel: int = 3
+    stride: int = 1
+    norm: bool = True
+    trim: bool = True
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "h w b cin"], train: bool) -> Float[Array, "oh ow b cout"]:
+        plan = Convolution.plan(x.shape, self.kernel, self.stride)
+        if self.has_variable(FROZEN, "weights"):
+            weights, shift = self.get_variable(FROZEN, "weights")
+            return plan.apply(x, weights) + per_channel(shift)
+
+        live = (plan.rows.live, plan.columns.live)
+        taps = [s.stop - s.start if self.trim else self.kernel for s in live]
+        # He's fan-out rule as in torchvision, always for the full kernel.
+        init = nn.initializers.normal((2 / (self.kernel**2 * self.features)) ** 0.5)
+        kernel = self.param("kernel", init, (*taps, x.shape[-1], self.features))
+        kernel = kernel if self.trim else kernel[live]
+        dtype = x.dtype if self.dtype == "float32" else self.dtype
+        norm = Norm(self.features, name="norm") if self.norm else None
+        if train:
+            y = plan.apply(x, plan.prepare(kernel).astype(dtype))
+            if norm is None:
+                return y
+            scale, shift = norm(y)
+            return y * per_channel(scale) + per_channel(shift)
+
+        scale, shift = norm(None) if norm else (jnp.ones(self.features), jnp.zeros(self.features))
+        weights = plan.prepare(kernel * per_channel(scale)).astype(dtype)
+        if self.is_mutable_collection(FROZEN) and not self.is_initializing():
+            self.put_variable(FROZEN, "weights", (weights, shift))
+        return plan.apply(x, weights) + per_channel(shift)

@@ -1,0 +1,160 @@
+"""The built-in architectures. Each takes pixels in [0, 1] and normalises them itself."""
+
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from amm_jax.errors import InputError
+from amm_jax.models.conv import max_pool
+from amm_jax.models.layers import Conv, Norm, per_channel
+
+
+class Network(nn.Module):
+    """Normalisation, a body, and a linear head on the body's features."""
+
+    num_classes: int
+    mean: tuple[float, ...] = (0.5,)
+    std: tuple[float, ...] = (0.25,)
+    trim: bool = True
+    dtype: str = "float32"
+
+    def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
+        raise NotImplementedError
+
+    @nn.compact
+    def __call__(
+        self, images: Float[Array, "b h w c"], train: bool = False, head: bool = True
+    ) -> Float[Array, "b out"]:
+        mean, std = (per_channel(jnp.asarray(v, images.dtype)) for v in (self.mean, self.std))
+        features = self.body((images - mean) / std, train)
+        return nn.Dense(self.num_classes, name="fc")(features) if head else features
+
+    @nn.nowrap
+    def conv(
+        self, name: str, features: int, kernel: int = 3, stride: int = 1, norm: bool = True
+    ) -> Conv:
+        return Conv(features, kernel, stride, norm, self.trim, self.dtype, name=name)
+
+    @nn.nowrap
+    def dense(self, x: Float[Array, "*b cin"], features: int) -> Float[Array, "*b cout"]:
+        return nn.Dense(features, dtype=None if self.dtype == "float32" else self.dtype)(x).astype(
+            x.dtype
+        )
+
+
+def _spatial_first(x: Float[Array, "b h w c"]) -> Float[Array, "h w b c"]:
+    return x.transpose(1, 2, 0, 3)
+
+
+class MLP(Network):
+    widths: tuple[int, ...] = (256, 128)
+
+    def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
+        x = x.reshape(len(x), -1)
+        for width in self.widths:
+            x = nn.relu(self.dense(x, width))
+        return x
+
+
+class CNN(Network):
+    """Two strided convolutions and a wide hidden layer."""
+
+    def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
+        x = nn.relu(self.conv("conv1", 16, kernel=5, stride=2)(_spatial_first(x), train))
+        x = nn.relu(self.conv("conv2", 32, stride=2)(x, train))
+        x = x.transpose(2, 0, 1, 3).reshape(x.shape[2], -1)
+        return nn.relu(self.dense(x, 128))
+
+
+class ResNet(Network):
+    """torchvision's ResNet (He et al. 2016), with its layer names."""
+
+    blocks: tuple[int, ...] = (2, 2, 2, 2)
+    bottleneck: bool = False
+    small_stem: bool = False
+
+    def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
+        x = _spatial_first(x)
+        if self.small_stem:
+            x = self.conv("conv1", 64)(x, train)
+        else:
+            x = max_pool(self.conv("conv1", 64, kernel=7, stride=2)(x, train))
+        x = nn.relu(x)  # it commutes with the pooling, after which the map is a quarter the size
+        for stage, count in enumerate(self.blocks):
+            for block in range(count):
+                stride = 2 if stage and not block else 1
+                x = self.block(x, f"layer{stage + 1}.{block}", 64 * 2**stage, stride, train)
+        return x.mean((0, 1))
+
+    @nn.nowrap
+    def block(self, x: Array, name: str, width: int, stride: int, train: bool) -> Array:
+        layers = [(width, 3, stride), (width, 3, 1)]
+        if self.bottleneck:
+            layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+        y = x
+        for i, layer in enumerate(layers):
+            y = self.conv(f"{name}.conv{i + 1}", *layer)(nn.relu(y) if i else y, train)
+        if stride > 1 or x.shape != y.shape:
+            x = self.conv(f"{name}.downsample", y.shape[-1], 1, stride)(x, train)
+        return nn.relu(x + y)
+
+
+class WideResNet(Network):
+    """WRN-28-2 (Zagoruyko and Komodakis 2016), with pre-activation blocks."""
+
+    def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
+        def activate(x: Array, name: str) -> Array:
+            scale, shift = Norm(x.shape[-1], name=name)(x if train else None)
+            return nn.relu(x * per_channel(scale) + per_channel(shift))
+
+        x = self.conv("conv1", 16, norm=False)(_spatial_first(x), train)
+        for stage, width in enumerate((32, 64, 128)):
+            for block in range(4):
+                name, stride = f"layer{stage + 1}.{block}", 2 if stage and not block else 1
+                y = activate(x, f"{name}.norm")
+                if not block:
+                    x = self.conv(f"{name}.downsample", width, 1, stride, norm=False)(y, train)
+                y = nn.relu(self.conv(f"{name}.conv1", width, 3, stride)(y, train))
+                x = x + self.conv(f"{name}.conv2", width, norm=False)(y, train)
+        return activate(x, "norm").mean((0, 1))
+
+
+class ViT(Network):
+    """A small pre-norm vision transformer over at most 8x8 patches, mean-pooled."""
+
+    width: int = 128
+    depth: int = 4
+    heads: int = 4
+
+    def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
+        batch, height, width, _ = x.shape
+        patch = max(2, -(-max(height, width) // 8))
+        x = jnp.pad(x, ((0, 0), (0, -height % patch), (0, -width % patch), (0, 0)))
+        x = x.reshape(batch, x.shape[1] // patch, patch, x.shape[2] // patch, -1).swapaxes(2, 3)
+        x = self.dense(x.reshape(batch, x.shape[1] * x.shape[2], -1), self.width)
+        x += self.param("position", nn.initializers.normal(0.02), (1, *x.shape[1:]))
+        for _ in range(self.depth):
+            x += nn.MultiHeadDotProductAttention(self.heads)(nn.LayerNorm()(x))
+            x += self.dense(nn.gelu(self.dense(nn.LayerNorm()(x), 2 * self.width)), self.width)
+        return nn.LayerNorm()(x).mean(1)
+
+
+NETWORKS: dict[str, Callable[..., Network]] = {
+    "mlp": MLP,
+    "cnn": CNN,
+    "resnet18": ResNet,
+    "resnet18_3x3": functools.partial(ResNet, small_stem=True),
+    "resnet34": functools.partial(ResNet, blocks=(3, 4, 6, 3)),
+    "resnet50": functools.partial(ResNet, blocks=(3, 4, 6, 3), bottleneck=True),
+    "wrn28_2": WideResNet,
+    "vit": ViT,
+}
+
+
+def network(name: str, num_classes: int, **options: object) -> Network:
+    if name not in NETWORKS:
+        raise InputError(f"There is no model {name!r}. Choose from {', '.join(NETWORKS)}.")
+    return NETWORKS[name](num_classes=num_classes, **options)

@@ -1,0 +1,70 @@
+"""Pytrees as named arrays, and those as safetensors files."""
+
+import jax
+import numpy as np
+import safetensors.numpy
+from etils import epath
+from jaxtyping import PyTree
+
+from amm_jax.digest import digest
+from amm_jax.errors import InputError
+
+WEIGHTS, DESCRIPTION = "weights.safetensors", "model.json"
+Tensors = dict[str, np.ndarray]
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_OTHERS = {
+    "I64": "int64",
+    "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U64": "uint64",
+    "U32": "uint32",
+    "U16": "uint16",
+    "U8": "uint8",
+    "BOOL": "bool",
+}
+
+
+def _name(path: tuple[object, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def flatten(tree: PyTree) -> Tensors:
+    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def unflatten(template: PyTree, tensors: Tensors) -> PyTree:
+    """`tensors` in the structure and the types of `template`, whose shapes they must have."""
+
+    def fill(path: tuple[object, ...], leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        name = _name(path)
+        if name not in tensors or tensors[name].shape != leaf.shape:
+            found = f"has shape {tensors[name].shape}" if name in tensors else "is missing"
+            raise InputError(
+                f"The weights do not fit the architecture: {name} {found}, and should have shape {leaf.shape}."
+            )
+        return tensors[name].astype(leaf.dtype, copy=False)
+
+    return jax.tree.map_with_path(fill, template)
+
+
+def content_digest(tensors: Tensors) -> str:
+    return digest(*(part for name in sorted(tensors) for part in (name, tensors[name])))
+
+
+def encode(tensors: Tensors) -> bytes:
+    return safetensors.numpy.save(
+        {name: np.require(value, requirements="C") for name, value in tensors.items()}
+    )
+
+
+def read(path: epath.Path) -> Tensors:
+    try:
+        return {
+            name: np.frombuffer(
+                item["data"], jax.numpy.dtype((_FLOATS | _OTHERS)[item["dtype"]])
+            ).reshape(item["shape"])
+            for name, item in safetensors.deserialize(path.read_bytes())
+        }
+    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read {path} as safetensors: {error}") from error
