@@ -1,0 +1,1 @@
+"""Detectors of forgeries, and membership scores that resist them."""

@@ -1,0 +1,1 @@
+"""Forgers: invisible perturbations that make non-members pass for members."""

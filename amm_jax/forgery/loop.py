@@ -1,0 +1,163 @@
+"""The one forging loop: signed-gradient ascent of an objective inside the epsilon-ball."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+
+Image = Float[Array, "h w c"]
+Images = Float[Array, "b h w c"]
+
+
+class Step(NamedTuple):
+    """What an objective knows of one example at one step, beside its pixels."""
+
+    label: Int[Array, ""]
+    key: PRNGKeyArray
+    index: Int[Array, ""]
+    memory: PyTree
+
+
+# (knowledge, image, step) -> (the value to raise, the memory for the next step)
+Objective = Callable[[PyTree, Image, Step], tuple[Float[Array, ""], PyTree]]
+# (step, steps) -> the step size, as a share of the first
+Schedule = Callable[[Int[Array, ""], Int[ArrayLike, ""]], Float[ArrayLike, ""]]
+
+
+def cosine(step: Int[Array, ""], steps: Int[ArrayLike, ""]) -> Float[Array, ""]:
+    return (1 + jnp.cos(jnp.pi * step / steps)) / 2
+
+
+def constant(step: Int[Array, ""], steps: Int[ArrayLike, ""]) -> float:
+    return 1.0
+
+
+def geometric(step: Int[Array, ""], steps: Int[ArrayLike, ""]) -> Float[Array, ""]:
+    return 0.9 ** step.astype(jnp.float32)
+
+
+class Budget(NamedTuple):
+    """The numbers of an ascent. They are traced, so new ones never compile again."""
+
+    epsilon: Float[ArrayLike, ""]
+    steps: Int[ArrayLike, ""]
+    step_size: Float[ArrayLike, ""]  # the first one, as a share of epsilon
+    momentum: Float[ArrayLike, ""]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ascent:
+    objective: Objective
+    schedule: Schedule = cosine
+    random_start: bool = False
+    # The objective's memory before the first step: (knowledge, image, label, key) -> memory.
+    remember: Callable[[PyTree, Image, Int[Array, ""], PRNGKeyArray], PyTree] | None = None
+
+
+class Iterate(NamedTuple):
+    images: Images
+    velocity: Images
+    memory: PyTree
+
+
+def begin(
+    ascent: Ascent,
+    knowledge: PyTree,
+    budget: Budget,
+    images: Images,
+    labels: Int[Array, " b"],
+    keys: PRNGKeyArray,
+) -> Iterate:
+    memory = (
+        jax.vmap(ascent.remember, (None, 0, 0, 0))(knowledge, images, labels, keys)
+        if ascent.remember
+        else None
+    )
+    if ascent.random_start:
+        noise = jax.vmap(
+            lambda key: jax.random.uniform(key, images.shape[1:], images.dtype, -1, 1)
+        )(keys)
+        images = jnp.clip(images + budget.epsilon * noise, 0, 1)
+    return Iterate(images, jnp.zeros_like(images), memory)
+
+
+def advance(
+    ascent: Ascent,
+    knowledge: PyTree,
+    budget: Budget,
+    originals: Images,
+    labels: Int[Array, " b"],
+    keys: PRNGKeyArray,
+    iterate: Iterate,
+    start: Int[ArrayLike, ""],
+    stop: Int[ArrayLike, ""],
+) -> Iterate:
+    """Steps `start` to `stop` of the ascent."""
+    gradient = jax.vmap(
+        jax.grad(ascent.objective, argnums=1, has_aux=True), (None, 0, Step(0, 0, None, 0))
+    )  # type: ignore[arg-type]
+    low, high = (
+        jnp.maximum(originals - budget.epsilon, 0),
+        jnp.minimum(originals + budget.epsilon, 1),
+    )
+
+    def body(index: Int[Array, ""], iterate: Iterate) -> Iterate:
+        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, index)
+        slope, memory = gradient(
+            knowledge, iterate.images, Step(labels, step_keys, index, iterate.memory)
+        )
+        velocity = budget.momentum * iterate.velocity + (1 - budget.momentum) * slope
+        size = budget.epsilon * budget.step_size * ascent.schedule(index, budget.steps)
+        return Iterate(
+            jnp.clip(iterate.images + size * jnp.sign(velocity), low, high), velocity, memory
+        )
+
+    return jax.lax.fori_loop(start, stop, body, iterate)
+
+
+def to_grid(
+    images: Images, originals: Images, epsilon: Float[ArrayLike, ""]
+) -> Float[Array, "b h w c"]:
+    """The nearest 8-bit levels, 0 to 255, that lie inside the ball. A forgery is an image file."""
+    slack = 1e-4  # of a level, for float32's rounding of 1/255
+    low = jnp.ceil((originals - epsilon) * 255 - slack)
+    high = jnp.floor((originals + epsilon) * 255 + slack)
+    return jnp.clip(jnp.clip(jnp.round(images * 255), low, high), 0, 255)
+
+
+def shrink(
+    confidence: Callable[[Images], Float[Array, " b"]],
+    goals: Float[Array, " b"],
+    originals: Images,
+    forged: Images,
+    keys: PRNGKeyArray,
+    rounds: int = 7,
+) -> Images:
+    """The least multiple of each perturbation whose confidence reaches its goal, by bisection.
+
+    Rounding is dithered: otherwise all the pixels at the ball's edge would change level at once.
+    """
+    dither = jax.vmap(
+        lambda key: jax.random.uniform(key, originals.shape[1:], minval=0.01, maxval=0.99)
+    )(keys)
+
+    def scaled(share: Float[Array, " b"]) -> Images:
+        return (
+            jnp.floor(
+                255 * (originals + share[:, None, None, None] * (forged - originals)) + dither
+            )
+            / 255
+        )
+
+    def bisect(index: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = jnp.where(index == 0, 0, (low + high) / 2)  # the original may be enough
+        reached = confidence(scaled(middle)) >= goals
+        return jnp.where(reached, low, middle), jnp.where(reached, middle, high)
+
+    return scaled(
+        jax.lax.fori_loop(0, rounds + 1, bisect, (jnp.zeros_like(goals), jnp.ones_like(goals)))[1]
+    )
