@@ -1,0 +1,97 @@
+"""Who trains on what. Every set here is a function of the seed and the data alone."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Int
+
+from amm_jax.data.dataset import Dataset
+from amm_jax.digest import seed_from
+from amm_jax.errors import InputError
+
+Index = Int[np.ndarray, " _"]
+_DEFAULT_POPULATION = 2000
+_MIN_SIDE = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Disjoint rows of a data set, each in random order, so that a prefix is a random sample."""
+
+    seed: int
+    members: Index
+    non_members: Index
+    population: Index  # reference records that no model trains on
+    spare: Index
+    repeats: Index  # set aside: their pixels are those of another record
+
+    def _rng(self, *purpose: object) -> np.random.Generator:
+        return np.random.default_rng(seed_from(self.seed, *purpose))
+
+    @property
+    def pool(self) -> Index:
+        return np.sort(np.concatenate([self.members, self.non_members]))
+
+    def shadow(self, k: int) -> Index:
+        """Shadows 2j and 2j + 1 share the pool between them, so each record is IN for half."""
+        return np.array_split(self._rng("pair", k // 2).permutation(self.pool), 2)[k % 2]
+
+    def forger_shadow(self, k: int) -> Index:
+        """A forger's own training set: spare records, and none that is ever forged."""
+        rng = self._rng("forger", k)
+        fallback = np.intersect1d(self.members, self.shadow(0))
+        return np.concatenate([rng.permutation(self.spare), rng.permutation(fallback)])[
+            : len(self.members)
+        ]
+
+
+def _repeats(data: Dataset) -> np.ndarray:
+    """Where a record has the pixels of another that counts. A copy of a member is a member."""
+    order = (
+        np.arange(len(data))
+        if data.is_member is None
+        else np.argsort(~data.is_member, kind="stable")
+    )
+    repeated = np.ones(len(data), bool)
+    repeated[order[np.unique(data.fingerprints[order], return_index=True)[1]]] = False
+    return repeated
+
+
+def make_split(
+    data: Dataset,
+    seed: int,
+    train_size: int | None,
+    population: int | None,
+    needs_population: bool = True,
+) -> Split:
+    """Given membership is kept, and the population then comes out of the non-members."""
+    repeated = _repeats(data)
+    rows = np.random.default_rng(seed_from(seed, "split")).permutation(np.flatnonzero(~repeated))
+    outside = rows if data.is_member is None else rows[~data.is_member[rows]]
+    if population is None:
+        population = min(_DEFAULT_POPULATION, len(outside) // 5) if needs_population else 0
+    reference, rest = (
+        outside[len(outside) - population :],
+        outside[: max(0, len(outside) - population)],
+    )
+    if data.is_member is None:
+        size = len(rest) // 2 if train_size is None else train_size
+        if 2 * size + population > len(rows):
+            raise InputError(
+                f"The split needs {2 * size + population} records (data.train_size = {size}, as many non-members, and "
+                f"data.population = {population}), and the data has {len(rows)} distinct ones. Lower either."
+            )
+        members, non_members, spare = np.split(rest, [size, 2 * size])
+    else:
+        members = rows[data.is_member[rows]]
+        if train_size is not None:
+            raise InputError(
+                "The data says who is a member, so data.train_size has no meaning. Remove it."
+            )
+        non_members, spare = rest, rest[:0]
+    if min(len(members), len(non_members)) < _MIN_SIDE:
+        raise InputError(
+            f"That leaves {len(members)} members and {len(non_members)} non-members, after {repeated.sum()} repeated images and a "
+            f"population of {population}. An audit needs {_MIN_SIDE} of each at the very least: add records, or lower data.population."
+        )
+    return Split(seed, members, non_members, reference, spare, np.flatnonzero(repeated))
