@@ -1,0 +1,86 @@
+"""Runs a function of a batch over any number of records, on every device of every host."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from amm_jax.ensemble import devices
+
+# A call allocates its working memory afresh, so cheap functions take several batches a call.
+BATCHES_PER_CALL = 8
+
+
+@functools.cache
+def _mesh() -> Mesh:
+    return Mesh(np.array(jax.local_devices()), ("device",))
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(
+    function: Callable[..., PyTree], static: tuple[Hashable, ...]
+) -> Callable[..., PyTree]:
+    one = jax.jit(lambda shared, batch: function(*static, shared, *batch))
+
+    def on_device(shared: PyTree, count: Array, batches: tuple[Array, ...]) -> PyTree:
+        def batch(i: Array | int) -> tuple[Array, ...]:
+            return tuple(b[i, 0] for b in batches)
+
+        def body(i: Array, out: PyTree) -> PyTree:
+            return jax.tree.map(lambda o, y: o.at[i, 0].set(y), out, one(shared, batch(i)))
+
+        shapes = jax.eval_shape(one, shared, batch(0))
+        empty = jax.tree.map(lambda s: jnp.zeros((len(batches[0]), 1, *s.shape), s.dtype), shapes)
+        return jax.lax.fori_loop(0, count[0], body, empty)
+
+    rows = PartitionSpec(None, "device")
+    specs = (PartitionSpec(), PartitionSpec("device"), rows)
+    return jax.jit(
+        jax.shard_map(on_device, mesh=_mesh(), in_specs=specs, out_specs=rows, check_vma=False)
+    )
+
+
+def _padded(rows: np.ndarray, length: int) -> np.ndarray:
+    return np.concatenate([rows, np.zeros((length - len(rows), *rows.shape[1:]), rows.dtype)])
+
+
+def map_records(
+    function: Callable[..., PyTree],
+    static: tuple[Hashable, ...],
+    shared: PyTree,
+    columns: Sequence[Any],
+    batch_size: int,
+    batches_per_call: int = BATCHES_PER_CALL,
+    advance: Callable[[int], None] = lambda _: None,
+) -> PyTree:
+    """`function(*static, shared, *batch)` over the rows of `columns`, as numpy arrays.
+
+    A column is anything with a length whose slices are arrays. Shapes depend on the batch size
+    alone, so one compilation serves any number of records. Every host gets the whole result.
+    """
+    (host, hosts), total, local = devices.place(), len(columns[0]), jax.local_device_count()
+    share = -(-total // hosts)
+    first, last = min(host * share, total), min((host + 1) * share, total)
+    shared = jax.device_put(shared, NamedSharding(_mesh(), PartitionSpec()))
+    capacity, parts = batches_per_call * local * batch_size, []
+    for start in range(first, max(last, first + 1), capacity):
+        size = min(capacity, last - start)
+        counts = (-(-size // batch_size) + local - 1 - np.arange(local, dtype=np.int32)) // local
+        rows = (_padded(np.asarray(c[start : start + size]), capacity) for c in columns)
+        batches = tuple(r.reshape(batches_per_call, local, batch_size, *r.shape[1:]) for r in rows)
+        out = _compiled(function, static)(shared, counts, batches)
+        parts.append(
+            jax.tree.map(
+                lambda y, size=size: np.asarray(y).reshape(capacity, *y.shape[3:])[:size], out
+            )
+        )
+        advance(size * hosts)
+    own = jax.tree.map(lambda *ys: _padded(np.concatenate(ys), share), *parts)
+    return jax.tree.map(
+        lambda y: y.reshape(hosts * share, *y.shape[2:])[:total], devices.gather(own)
+    )

@@ -1,0 +1,138 @@
+"""Trains any number of models on this host's devices with `pmap`, one model a device."""
+
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import jax
+import numpy as np
+from jaxtyping import Int, PyTree, UInt8
+
+from amm_jax.ensemble import devices
+from amm_jax.errors import RunError
+from amm_jax.training import State, Trainer
+
+_STEPS_PER_CALL = 256
+_SECONDS_PER_CALL = 4.0
+_STREAM_BYTES = 2**28
+
+
+class Records(Protocol):
+    def __getitem__(self, rows: Int[np.ndarray, " n"], /) -> UInt8[np.ndarray, "n h w c"]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One model. Its weights depend on these fields and on nothing about the devices."""
+
+    name: str
+    trainer: Trainer
+    seed: int
+    images: Records
+    labels: Int[np.ndarray, " n"]
+    resume: Callable[[State], tuple[int, State] | None]  # given a state of the right structure
+    save: Callable[[int, State], None]
+
+
+@functools.cache
+def _pmapped(
+    trainer: Trainer,
+) -> tuple[Callable[..., State], Callable[..., State], Callable[..., PyTree]]:
+    pmap = functools.partial(jax.pmap, devices=jax.local_devices())
+    return jax.jit(trainer.init), pmap(trainer.run, donate_argnums=0), pmap(lambda x: x)
+
+
+def _stack(trees: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def _unstack(state: State, slot: int) -> State:
+    return jax.tree.map(
+        lambda leaf: np.array(leaf.addressable_shards[slot].data).reshape(leaf.shape[1:]), state
+    )
+
+
+def _train_round(
+    jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int], None]
+) -> None:
+    trainer, local = jobs[0].trainer, jax.local_device_count()
+    init, run, place = _pmapped(trainer)
+    fresh = [jax.device_get(init(np.uint32(job.seed))) for job in jobs]
+    starts = [job.resume(state) or (0, state) for job, state in zip(jobs, fresh, strict=True)]
+    # A spare device gets a copy that counts as finished, so the last round compiles nothing new.
+    slots = [*jobs, *[jobs[0]] * (local - len(jobs))]
+    starts += [(trainer.steps, fresh[0])] * (local - len(jobs))
+    done = np.array([step for step, _ in starts], np.int32)
+    state = place(_stack([state for _, state in starts]))
+    seeds = np.array([job.seed for job in slots], np.uint32)
+    advance(int(done[: len(jobs)].sum()))
+
+    def load(rows: Sequence[np.ndarray]) -> PyTree:
+        return place(
+            _stack(
+                [
+                    (job.images[r], job.labels[r].astype(np.int32))
+                    for job, r in zip(slots, rows, strict=True)
+                ]
+            )
+        )
+
+    batch, image_bytes = trainer.recipe.batch_size, int(np.prod(trainer.input_shape))
+    resident = trainer.steps_per_epoch * batch * image_bytes <= devices.data_allowance()
+    capacity = (
+        _STEPS_PER_CALL if resident else int(np.clip(_STREAM_BYTES // (batch * image_bytes), 1, 32))
+    )
+    if resident:
+        data = load([np.arange(trainer.steps_per_epoch * batch) % len(job.labels) for job in slots])
+
+    stride, saved_at = 1, time.monotonic()
+    while (done < trainer.steps).any():
+        began = time.monotonic()
+        counts = np.minimum(trainer.steps - done, stride)
+        batches = np.stack(
+            [
+                trainer.batches(job.seed, len(job.labels), int(s), capacity)
+                for job, s in zip(slots, done, strict=True)
+            ]
+        )
+        if not resident:
+            data = load(list(batches.reshape(local, -1)))
+            batches = np.broadcast_to(
+                np.arange(capacity * batch, dtype=np.int32).reshape(capacity, batch), batches.shape
+            )
+        state = run(state, seeds, done, counts, batches, *data)
+        losses, done = np.asarray(state.loss), done + counts
+        advance(int(counts.sum()))
+        now = time.monotonic()
+        stride = int(
+            np.clip(
+                stride * min(_SECONDS_PER_CALL, checkpoint_seconds) / (now - began), 1, capacity
+            )
+        )
+        due = now - saved_at >= checkpoint_seconds
+        saved_at = now if due else saved_at
+        for slot, job in enumerate(jobs):
+            if counts[slot] and (
+                due or done[slot] == trainer.steps or not np.isfinite(losses[slot])
+            ):
+                _save(job, int(done[slot]), _unstack(state, slot))
+
+
+def _save(job: Job, step: int, state: State) -> None:
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.loss, state.variables))):
+        raise RunError(
+            f"{job.name} diverged by step {step}: its loss or weights are not finite. Lower train.learning_rate."
+        )
+    job.save(step, state)
+
+
+def train(jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int], None]) -> None:
+    """Trains each job to its end, saving on the way. `advance` counts the steps."""
+    local = jax.local_device_count()
+    for _, run in itertools.groupby(jobs, lambda job: job.trainer):
+        alike = list(run)
+        for start in range(0, len(alike), local):
+            _train_round(alike[start : start + local], checkpoint_seconds, advance)
