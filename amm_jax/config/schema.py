@@ -1,0 +1,187 @@
+"""Every setting, its default and its limits. docs/configuration.md describes them."""
+
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+DEFAULT_FORGERS = [
+    "mfa",
+    "mfa_fast",
+    "adaptive",
+    "matched",
+    "eot",
+    "eot_matched",
+    "transfer",
+    "score_aware",
+]
+_MAX_EPSILON = 0.5
+
+
+def parse_epsilon(value: object) -> float:
+    try:
+        epsilon = float(Fraction(str(value).replace(" ", "")))
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f'{value!r} is no number or fraction. Write it like "4/255"') from None
+    if epsilon > _MAX_EPSILON:
+        mend = (
+            f'for {epsilon:g} of 255 levels write "{epsilon:g}/255"'
+            if epsilon >= 1
+            else f"the most is {_MAX_EPSILON}"
+        )
+        raise ValueError(f"{epsilon:g} is too large, since pixels run from 0 to 1: {mend}")
+    levels = epsilon * 255
+    if abs(levels - round(levels)) < 0.03:  # 0.0156 means 4/255, and would round down to 3 levels
+        epsilon = round(levels) / 255
+    if epsilon < 1 / 255:
+        raise ValueError(f'{value} cannot change an 8-bit image. The least is "1/255"')
+    return epsilon
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _square(value: Any) -> Any:
+    return [value, value] if isinstance(value, int) else _listed(value)
+
+
+Epsilon = Annotated[float, BeforeValidator(parse_epsilon)]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Floats = Annotated[list[float], BeforeValidator(_listed)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, serialize_by_alias=True
+    )
+
+
+class Data(Section):
+    source: str | None = None
+    members: str | None = None
+    non_members: str | None = None
+    train_size: PositiveInt | None = None
+    population: NonNegativeInt | None = None
+    evaluate: Annotated[int, Field(ge=4)] | None = None
+    size: (
+        Annotated[
+            list[Annotated[int, Field(ge=2, le=1024)]],
+            BeforeValidator(_square),
+            Field(min_length=2, max_length=2),
+        ]
+        | None
+    ) = None
+    channels: Literal[1, 3] | None = None
+    classes: list[str] | str | None = None
+
+    @model_validator(mode="after")
+    def _one_way(self) -> "Data":
+        given = (self.source is not None, self.members is not None, self.non_members is not None)
+        if given not in ((True, False, False), (False, True, True)):
+            raise ValueError("give data.source, or else data.members and data.non_members")
+        return self
+
+
+class Model(Section):
+    name: str | None = None
+
+
+class Target(Section):
+    path: str | None = None
+    factory: str | None = None
+    mean: Floats | None = None
+    std: Floats | None = None
+
+    @model_validator(mode="after")
+    def _one_way(self) -> "Target":
+        if (self.path is None) == (self.factory is None):
+            raise ValueError("give one of target.path and target.factory")
+        if (self.mean is None) != (self.std is None) or (self.factory and self.mean):
+            raise ValueError("target.mean and target.std go together, and with target.path")
+        return self
+
+
+class Train(Section):
+    epochs: Annotated[int, Field(ge=1, le=100_000)] = 100
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] = 128
+    optimizer: str = "sgd"
+    learning_rate: PositiveFloat = 0.1
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: Annotated[float, Field(ge=0)] = 5e-4
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    flip: bool = True
+    shift: Annotated[int, Field(ge=0, le=128)] = 4
+
+
+class Shadows(Section):
+    count: Annotated[int, Field(ge=0, le=4096)] | None = None
+    retrain_on: Names = []
+
+
+class Attacks(Section):
+    names: Annotated[Names, Field(min_length=1)] | None = None
+    views: Annotated[int, Field(ge=1, le=64)] = 1
+    rmia_a: Share | Auto = "auto"
+    rmia_gamma: PositiveFloat = 1.0
+    custom: dict[str, str] = {}
+
+
+class Forge(Section):
+    epsilon: Annotated[list[Epsilon], BeforeValidator(_listed), Field(min_length=1)] = [4 / 255]
+    steps: Annotated[int, Field(ge=1, le=100_000)] = 100
+    step_size: PositiveFloat | None = None
+    methods: Names | None = None
+    records: Annotated[int, Field(ge=2)] = 1000
+    adaptive_weights: Annotated[
+        list[PositiveFloat], BeforeValidator(_listed), Field(min_length=1)
+    ] = [0.2, 2.0]
+    shadows: Annotated[int, Field(ge=1, le=16)] = 1
+    custom: dict[str, str] = {}
+
+
+class Defence(Section):
+    lam: PositiveFloat | Auto = Field("auto", alias="lambda")
+    norm: Literal[1, 2] = 1
+    false_alarms: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    robust: bool = True
+    references: Annotated[int, Field(ge=1, le=64)] = 4
+    records: Annotated[int, Field(ge=4)] = 1000
+    secret: str = ""
+    custom: dict[str, str] = {}
+
+
+class Report(Section):
+    images: bool | None = None
+    geometry: bool = False
+
+
+class Run(Section):
+    precision: Literal["float32", "bfloat16"] = "float32"
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] | None = None
+    checkpoint_seconds: PositiveFloat = 120.0
+
+
+class Config(Section):
+    seed: NonNegativeInt = 0
+    data: Data
+    model: Model = Model()
+    target: Target | None = None
+    train: Train | None = None
+    shadows: Shadows = Shadows()
+    attacks: Attacks = Attacks()
+    forge: Forge = Forge()
+    defence: Defence = Defence()
+    report: Report = Report()
+    run: Run = Run()

@@ -1,0 +1,1 @@
+"""Run folders: results, and artifacts keyed by all that produced them."""
