@@ -1,0 +1,37 @@
+"""A membership-inference audit for image classifiers that tests whether it can be fooled."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line answers --help without loading JAX.
+_HOMES = {
+    "InputError": "errors",
+    "RunError": "errors",
+    "Signals": "signals",
+    "PureFunctions": "models.model",
+    "init_model": "models.model",
+    "load_model": "models.loading",
+    "load_config": "config",
+    "forge": "api",
+    "margins": "api",
+    "input_gradient_norm": "api",
+    "run_audit": "pipeline.audit",
+    "train_ensemble": "pipeline.audit",
+    "score_signals": "pipeline.score",
+    "forge_images": "pipeline.claims",
+    "verify_claims": "pipeline.claims",
+    "run_sweep": "pipeline.sweep",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'amm_jax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"amm_jax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

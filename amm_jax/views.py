@@ -2,12 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+_LEVELS = np.arange(256, dtype=np.float32) / 255
 
 
 def to_unit(images: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
     """8-bit pixels as floats in [0, 1]. Floats pass through."""
-    return images.astype(jnp.float32) / 255 if images.dtype == jnp.uint8 else images
+    # A table, since XLA divides by multiplying, which misses float32's k / 255 in the last place.
+    return jnp.asarray(_LEVELS)[images] if images.dtype == jnp.uint8 else images
 
 
 def move(

@@ -118,6 +118,14 @@ def offline_log_ratio(
     return log_sigmoid(target) - jnp.where(out > 0, near_one, logsumexp(jnp.stack(parts), 0))
 
 
+@jax.jit
+def population_log_ratios(
+    target: Float[Array, "p v"], shadows: Float[Array, "m p v"], a: float
+) -> Float[Array, "p v"]:
+    """Every shadow is OUT for the population."""
+    return offline_log_ratio(target, _mean_margin(shadows, jnp.ones((1, 1, 1))), a)
+
+
 def _dominated(
     ratios: Float[Array, "n v"], population: Float[Array, "p v"], gamma: Float[ArrayLike, ""]
 ) -> Float[Array, " n"]:
@@ -137,8 +145,7 @@ def rmia(signals: Signals, a: float = 0.3, gamma: float = 1.0) -> Float[Array, "
     """Offline RMIA (Zarifzadeh et al. 2024), from each record's OUT shadows."""
     target, shadows, in_mask, population, population_shadows = _with_views(signals)
     own = offline_log_ratio(target, _mean_margin(shadows, 1.0 * ~in_mask), a)
-    others = offline_log_ratio(population, _mean_margin(population_shadows, jnp.ones((1, 1, 1))), a)
-    return _dominated(own, others, gamma)
+    return _dominated(own, population_log_ratios(population, population_shadows, a), gamma)
 
 
 @jax.jit

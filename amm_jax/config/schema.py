@@ -185,3 +185,9 @@ class Config(Section):
     defence: Defence = Defence()
     report: Report = Report()
     run: Run = Run()
+
+    @property
+    def moves(self) -> tuple[bool, int]:
+        """The flips and shifts that views are drawn from: the recipe's, with a pixel at least."""
+        train = self.train or Train()
+        return train.flip, max(train.shift, 1)

@@ -69,7 +69,7 @@ def make_split(
     rows = np.random.default_rng(seed_from(seed, "split")).permutation(np.flatnonzero(~repeated))
     outside = rows if data.is_member is None else rows[~data.is_member[rows]]
     if population is None:
-        population = min(_DEFAULT_POPULATION, len(outside) // 5) if needs_population else 0
+        population = min(_DEFAULT_POPULATION, len(outside) // 5)
     reference, rest = (
         outside[len(outside) - population :],
         outside[: max(0, len(outside) - population)],

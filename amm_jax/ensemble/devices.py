@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from amm_jax.errors import InputError, RunError
 
 _MAX_CPU_DEVICES = 8
+_HEARTBEAT_SECONDS = 30
 LOST_HOST = "A host of this job was lost. Finished work is kept: start the same command again."
 
 
@@ -28,7 +29,7 @@ def configure() -> None:
             jax.config.update("jax_num_cpu_devices", min(cores or 1, _MAX_CPU_DEVICES))
 
 
-def join_hosts(coordinator: str | None, hosts: int | None, host: int | None, timeout: int) -> None:
+def join_hosts(coordinator: str | None, hosts: int | None, host: int | None) -> None:
     """Joins a job. Without a coordinator, JAX reads the job from a TPU pod, SLURM or Open MPI."""
     explicit = (coordinator, hosts, host)
     if None in explicit and explicit != (None, None, None):
@@ -40,7 +41,7 @@ def join_hosts(coordinator: str | None, hosts: int | None, host: int | None, tim
             host,
             cluster_detection_method="deactivate" if coordinator else None,
             coordinator_bind_address=coordinator,
-            heartbeat_timeout_seconds=timeout,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         )
     except ValueError as error:
         raise InputError(

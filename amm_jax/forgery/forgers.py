@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt8, UInt32
 from amm_jax.forgery import loop, objectives
 from amm_jax.forgery.loop import Ascent, Budget, Images
 from amm_jax.forgery.objectives import Knowledge
-from amm_jax.signals import log_gradient_norms, margins
+from amm_jax.signals import Predict, log_gradient_norms, margins
 from amm_jax.views import to_unit
 
-_MATCHING_VIEWS = 4
-TRACE_POINTS = 11
+MATCHING_VIEWS = 4
+_TRACE_POINTS = 11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Forger:
     momentum: float = 0.75
     steps: Callable[[int], int] = lambda steps: steps  # from the number that MFA is given
 
-    def budget(self, epsilon: float, steps: int) -> Budget:
-        return Budget(float(epsilon), max(1, self.steps(steps)), self.step_size, self.momentum)
+    def budget(self, epsilon: Any, steps: int) -> Budget:
+        return Budget(1.0 * epsilon, max(1, self.steps(steps)), self.step_size, self.momentum)
 
 
 def _plain(schedule: loop.Schedule, random_start: bool = False) -> Ascent:
@@ -35,6 +36,11 @@ def _plain(schedule: loop.Schedule, random_start: bool = False) -> Ascent:
 def stochastic(ascent: Ascent) -> Forger:
     """For an objective that is redrawn at every step."""
     return Forger(ascent, step_size=0.5, momentum=0.8, steps=lambda steps: 2 * steps // 5)
+
+
+def custom(objective: Callable[[Predict, Array, Array], Array]) -> Forger:
+    """MFA's loop on a user's objective."""
+    return Forger(Ascent(objectives.Custom(objective)))
 
 
 FORGERS: dict[str, Forger] = {
@@ -57,8 +63,13 @@ FORGERS: dict[str, Forger] = {
     "eot": stochastic(Ascent(objectives.view_margin)),
     "transfer": stochastic(Ascent(objectives.shadow_margin)),
 }
+# The paper's iterative forgers, whose first step `forge.step_size` sets.
+STEP_SIZE_APPLIES = ("mfa", "i_bim", "i_pgd", "i_cw", "i_apgd", "cosine")
 # These scale another forger's perturbation down: (its name, whether confidence is over views).
-MATCHED: dict[str, tuple[str, bool]] = {"matched": ("mfa", False), "eot_matched": ("eot", True)}
+MATCHED: dict[str, tuple[str, bool]] = {
+    "matched": ("mfa_fast", False),
+    "eot_matched": ("eot", True),
+}
 
 
 def _keys(seeds: UInt32[Array, " b"]) -> PRNGKeyArray:
@@ -108,7 +119,7 @@ def match_batch(
             )
 
         if over_views:
-            return jax.lax.map(on_view, jnp.arange(_MATCHING_VIEWS)).mean(0)
+            return jax.lax.map(on_view, jnp.arange(MATCHING_VIEWS)).mean(0)
         return margins(knowledge.target, candidates, labels)
 
     least = loop.shrink(confidence, goals, images, to_unit(forged), dither_keys)
@@ -116,22 +127,23 @@ def match_batch(
 
 
 def trace_batch(
-    ascent: Ascent,
+    setting: tuple[Ascent, int],
     shared: tuple[Knowledge, Budget],
     images: Array,
     labels: Int[Array, " b"],
     seeds: UInt32[Array, " b"],
 ) -> tuple[Int[Array, "b points"], Float[Array, "b points"], Float[Array, "b points"]]:
     """The step, the margin and the log gradient norm at points along an ascent."""
+    ascent, norm = setting
     (knowledge, budget), images, keys = shared, to_unit(images), _keys(seeds)
-    stops = jnp.ceil(budget.steps * jnp.linspace(0, 1, TRACE_POINTS) ** 2 - 1e-3).astype(int)
+    stops = jnp.ceil(budget.steps * jnp.linspace(0, 1, _TRACE_POINTS) ** 2 - 1e-3).astype(int)
 
     def leg(
         iterate: loop.Iterate, span: tuple[Array, Array]
     ) -> tuple[loop.Iterate, tuple[Array, Array]]:
         iterate = loop.advance(ascent, knowledge, budget, images, labels, keys, iterate, *span)
         observed = (knowledge.target, iterate.images, labels)
-        return iterate, (margins(*observed), log_gradient_norms(*observed))
+        return iterate, (margins(*observed), log_gradient_norms(*observed, norm))
 
     first = loop.begin(ascent, knowledge, budget, images, labels, keys)
     _, (values, norms) = jax.lax.scan(leg, first, (jnp.append(0, stops[:-1]), stops))

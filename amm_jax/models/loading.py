@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -92,6 +93,10 @@ def _load_torchvision(
             "PyTorch weights need torchvision's names (conv1.weight ... fc.bias) and an architecture: resnet18, resnet18_3x3, resnet34 or resnet50."
         )
     channels = stem.shape[2]
+    if mean is None or std is None:
+        warnings.warn(
+            "No mean and std were given or found: the pixels are not normalised.", stacklevel=3
+        )
     mean, std = (0.0,) if mean is None else mean, (1.0,) if std is None else std
     if {len(mean), len(std)} - {1, channels} or min(std) <= 0:
         raise InputError(

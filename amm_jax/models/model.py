@@ -1,8 +1,10 @@
 """A model is an architecture and its weights: a callable pytree from images to logits."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -88,7 +90,7 @@ def with_precision(architecture: Architecture, dtype: str) -> Architecture:
     return architecture.clone(dtype=dtype) if isinstance(architecture, Network) else architecture
 
 
-@flax.struct.dataclass
+@flax.struct.dataclass(eq=False)
 class Model:
     """Calling it always runs in inference mode. Its weights reach `jit` as arguments."""
 
@@ -108,27 +110,83 @@ class Model:
                 f"A model takes floats in [0, 1] of shape [batch, height, width, channels], not "
                 f"{images.dtype} of shape {images.shape}. Divide 8-bit pixels by 255."
             )
-        try:
+        with _fitting(images.shape[1:]):
             return _infer(self.architecture, self.variables, images, head)
-        except flax.errors.ScopeParamShapeError as error:
-            raise InputError(
-                f"The weights do not fit images of shape {images.shape[1:]}: {error}"
-            ) from error
+
+
+@contextlib.contextmanager
+def _fitting(input_shape: tuple[int, ...]) -> Iterator[None]:
+    try:
+        yield
+    except flax.errors.ScopeParamShapeError as error:
+        raise InputError(
+            f"The weights do not fit images of shape {input_shape}: {error}"
+        ) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class _Same:
+    """Equal where the immutable arrays of two models are the same objects."""
+
+    identity: tuple[object, ...]
+    model: Model = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=2)
+def _frozen(same: _Same, input_shape: tuple[int, ...], dtype: str) -> Model:
+    architecture = with_precision(same.model.architecture, dtype)
+    variables = {name: v for name, v in same.model.variables.items() if name != FROZEN}
+    with _fitting(input_shape):
+        return Model(architecture, {**variables, **_freeze(architecture, variables, input_shape)})
+
+
+def is_traced(values: PyTree) -> bool:
+    """Whether these are abstract, or anything computed now would be, as under `jit`."""
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((values, jnp.zeros(()) + 0)))
 
 
 def for_queries(predict: Predict, input_shape: tuple[int, ...], dtype: str = "float32") -> Predict:
     """`predict` as a pytree, with the work on its weights done once for images of this shape."""
+    leaves, structure = jax.tree.flatten(predict)
     if isinstance(predict, Model) and isinstance(predict.architecture, Network):
-        jax.eval_shape(
-            Model.__call__, predict, jax.ShapeDtypeStruct((1, *input_shape), jnp.float32)
+        same = _Same((structure, *map(id, leaves)), structure.unflatten(leaves))
+        immutable = all(isinstance(x, jax.Array) for x in leaves) and not is_traced(leaves)
+        return (_frozen if immutable else _frozen.__wrapped__)(same, input_shape, dtype)
+    return _as_pytree(predict)
+
+
+def _as_pytree(predict: Predict) -> Predict:
+    leaves = jax.tree.leaves(predict)
+    return (
+        predict
+        if all(hasattr(leaf, "shape") for leaf in leaves)
+        else jax.tree_util.Partial(predict)
+    )
+
+
+def _call(predict: Predict, images: Array) -> Array:
+    return predict(images)
+
+
+def features(predict: Predict, images: Float[Array, "b h w c"]) -> Float[Array, "b features"]:
+    return predict.features(images) if isinstance(predict, Model) else predict(images)
+
+
+def count_outputs(predict: Predict, input_shape: tuple[int, ...]) -> int:
+    """The classes of a model, after checking that it takes such images."""
+    try:
+        out = jax.eval_shape(
+            _call, _as_pytree(predict), jax.ShapeDtypeStruct((2, *input_shape), jnp.float32)
         )
-        architecture = with_precision(predict.architecture, dtype)
-        variables = {name: v for name, v in predict.variables.items() if name != FROZEN}
-        return Model(architecture, {**variables, **_freeze(architecture, variables, input_shape)})
-    is_pytree = jax.tree.leaves(predict) != [predict]
-    if is_pytree and all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(predict)):
-        return predict
-    return jax.tree_util.Partial(predict)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The model does not take images of shape {input_shape}: {error}"
+        ) from error
+    if getattr(out, "ndim", None) != 2 or out.shape[0] != 2 or out.shape[1] < 2:
+        raise InputError(
+            f"A model must return logits [batch, classes], with 2 classes or more, not {out}."
+        )
+    return out.shape[1]
 
 
 def init_model(

@@ -16,8 +16,8 @@ _NAME = re.compile(r"step-(\d+)-([0-9a-f]{20})-[0-9a-f]{6}(\.orbax-checkpoint-tm
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, name: str, key: str, warn: Callable[[str], None]) -> None:
-        self.path, self.warn = folder.shared / "checkpoints" / f"{name}-{key}", warn
+    def __init__(self, folder: RunFolder, name: str, warn: Callable[[str], None]) -> None:
+        self.path, self.warn = folder.shared / "checkpoints" / name, warn
 
     def _entries(self) -> list[tuple[int, str, bool, epath.Path]]:
         """(step, digest, committed, path), the latest first. Other files are left alone."""
@@ -27,10 +27,15 @@ class Checkpoints:
         )
         return sorted(((int(m[1]), m[2], not m[3], p) for m, p in found if m), reverse=True)
 
-    def latest(self, at_least: int = 0) -> tuple[int, str, Tensors] | None:
+    def reached(self, step: int) -> bool:
+        return any(committed and found >= step for found, _, committed, _ in self._entries())
+
+    def latest(
+        self, at_least: int = 0, below: float = float("inf")
+    ) -> tuple[int, str, Tensors] | None:
         """The step, digest and arrays of the newest checkpoint that reads back whole."""
         for step, expected, committed, path in self._entries():
-            if not committed or step < at_least:
+            if not (committed and at_least <= step < below):
                 continue
             try:
                 arrays = tensors.read(path / tensors.WEIGHTS)

@@ -18,16 +18,18 @@ from amm_jax.errors import InputError, RunError
 FORMAT = 1
 MARKER = "amm-jax.json"
 CONFIG = "config.resolved.toml"
+KIT = "calibration.npz"
 _OUTPUTS = (
     CONFIG,
+    KIT,
     "report.html",
     "results.json",
     "records.csv",
     "split.csv",
     "verdicts.csv",
     "verdicts.json",
-    "labels.csv",
     "sweep.csv",
+    "failed.json",
     "tables.md",
     "tables.tex",
     "figures",
@@ -124,23 +126,22 @@ class RunFolder:
     def write(self, name: str, content: str | bytes) -> None:
         _replace(self.path / name, content.encode() if isinstance(content, str) else content)
 
-    def _artifact(self, key: str) -> epath.Path:
-        return self.shared / "artifacts" / f"{key}.npz"
-
-    def save(self, key: str, arrays: Arrays) -> None:
+    def write_arrays(self, name: str, arrays: Arrays, shared: bool = False) -> None:
         buffer = io.BytesIO()
         np.savez(buffer, allow_pickle=False, **arrays)
-        _replace(self._artifact(key), buffer.getvalue())
+        _replace((self.shared if shared else self.path) / name, buffer.getvalue())
 
-    def load(self, key: str) -> Arrays | None:
-        """None if it is missing or fails its checksum: either way it is computed again."""
+    def read_arrays(self, name: str, shared: bool = False) -> Arrays | None:
+        """None if the file is missing or fails its checksum."""
         try:
-            with np.load(
-                io.BytesIO(self._artifact(key).read_bytes()), allow_pickle=False
-            ) as archive:
+            content = ((self.shared if shared else self.path) / name).read_bytes()
+            with np.load(io.BytesIO(content), allow_pickle=False) as archive:
                 return dict(archive)
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):
             return None
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
 
 
 def _replace(path: epath.Path, content: bytes) -> None:

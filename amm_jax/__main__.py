@@ -1,0 +1,3 @@
+from amm_jax.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The jobs: audit, score, forge, verify and sweep."""
