@@ -80,9 +80,7 @@ def _over(
         batch_size = min(
             devices.default_batch_size(columns[0].shape[1:]), 1 << (each - 1).bit_length()
         )
-    return jax.tree.map(
-        jnp.asarray, map_records(function, static, shared, columns, batch_size, per_call)
-    )
+    return map_records(function, static, shared, columns, batch_size, per_call)
 
 
 def _log_norms(ord: float, predict: Predict, images: Array, labels: Array) -> Array:
@@ -94,7 +92,7 @@ def margins(
 ) -> Float[Array, " n"]:
     """z_y - logsumexp(z_j, j != y) for each image: the signal that all the attacks read."""
     predict, *columns = _checked(predict, images, labels)
-    return _over(signals.margins, (), predict, columns, batch_size)
+    return jax.device_put(_over(signals.margins, (), predict, columns, batch_size))
 
 
 def input_gradient_norm(
@@ -109,7 +107,7 @@ def input_gradient_norm(
     """The norm of the loss's gradient in each image. Past a margin of 87 only its `log` is > 0."""
     predict, *columns = _checked(predict, images, labels)
     log_norms = _over(_log_norms, (ord,), predict, columns, batch_size)
-    return log_norms if log else jnp.exp(log_norms)
+    return jax.device_put(log_norms) if log else jnp.exp(log_norms)
 
 
 def forge(
@@ -184,4 +182,4 @@ def forge(
             batch_size,
             1,
         )
-    return Forgery(to_unit(forged), int(shared[1].steps))
+    return Forgery(jax.device_put(to_unit(forged)), int(shared[1].steps))

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import threading
 from typing import Annotated, Any
 
 import typer
@@ -41,12 +42,35 @@ Host = Annotated[
 ]
 
 
+def _supervise() -> None:
+    """Goes on in a child process. JAX aborts when a host is lost, and the parent then says why."""
+    lifeline, held = os.pipe()
+    if child := os.fork():
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if code not in (0, 2):
+            print(
+                "Error: this host stopped early. If the lines above say that a task died or a connection closed, another host was lost. Finished work is kept: start the same command again.",
+                file=sys.stderr,
+            )
+        sys.exit(code if code in (0, 2) else 1)
+    os.close(held)
+
+    def end_with_parent() -> None:
+        os.read(lifeline, 1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
 def _join(distributed: bool, coordinator: str | None, hosts: int | None, host: int | None) -> bool:
     """Whether this process is the one that reports."""
+    joins = distributed or (coordinator, hosts, host) != (None, None, None)
+    if joins:
+        _supervise()
     from amm_jax.ensemble import devices
 
     devices.configure()
-    if distributed or (coordinator, hosts, host) != (None, None, None):
+    if joins:
         devices.join_hosts(coordinator, hosts, host)
     return devices.is_leader()
 

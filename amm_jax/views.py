@@ -1,5 +1,7 @@
 """Pixels and their transformations, shared by training, queries and forgers."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,8 @@ _LEVELS = np.arange(256, dtype=np.float32) / 255
 def to_unit(images: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
     """8-bit pixels as floats in [0, 1]. Floats pass through."""
     # A table, since XLA divides by multiplying, which misses float32's k / 255 in the last place.
-    return jnp.asarray(_LEVELS)[images] if images.dtype == jnp.uint8 else images
+    levels: Any = _LEVELS if isinstance(images, np.ndarray) else jnp.asarray(_LEVELS)
+    return levels[images] if images.dtype == jnp.uint8 else images
 
 
 def move(
@@ -25,12 +28,17 @@ def move(
     return jax.lax.dynamic_slice(padded, (reach + offset[0], reach + offset[1], 0), image.shape)
 
 
+def draw(
+    key: PRNGKeyArray, count: int, flip: bool, shift: int
+) -> tuple[Bool[Array, " count"], Int[Array, "count 2"]]:
+    draws = jax.random.uniform(key, (count, 3))
+    return flip & (draws[:, 0] < 0.5), (draws[:, 1:] * (2 * shift + 1)).astype(jnp.int32) - shift
+
+
 def flip_and_shift(
     key: PRNGKeyArray, images: Shaped[Array, "b h w c"], flip: bool, shift: int
 ) -> Shaped[Array, "b h w c"]:
     """The usual augmentation: each image gets a random flip and shift of its own."""
     if not flip and not shift:
         return images
-    draws = jax.random.uniform(key, (len(images), 3))
-    offsets = (draws[:, 1:] * (2 * shift + 1)).astype(jnp.int32) - shift
-    return jax.vmap(move, (0, 0, 0, None))(images, flip & (draws[:, 0] < 0.5), offsets, shift)
+    return jax.vmap(move, (0, 0, 0, None))(images, *draw(key, len(images), flip, shift), shift)

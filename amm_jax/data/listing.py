@@ -89,7 +89,7 @@ def list_folder(root: Path) -> Listing:
     found.sort()
     tops = {parts[0].lower() for parts, _ in found}
     sided = tops <= set(_SIDES)
-    depth = int(sided or tops <= _PARTS and any(len(parts) > 2 for parts, _ in found))
+    depth = int(sided or (tops <= _PARTS and any(len(parts) > 2 for parts, _ in found)))
     if not depth and any(
         parts[0].lower() in _PARTS | set(_SIDES) and len(parts) > 2 for parts, _ in found
     ):

@@ -109,9 +109,9 @@ def _validated(arrays: dict[str, np.ndarray], source: Path) -> SignalFile:
     for k in range(models):
         if (
             np.array_equal(shadows[k], target)
-            or is_member is not None
+            or (is_member is not None
             and count >= 32
-            and np.ptp(1 * (in_mask[k] == is_member)) == 0
+            and np.ptp(1 * (in_mask[k] == is_member)) == 0)
         ):
             raise InputError(
                 f"{source}: shadow {k} is the target, or trained on its members or their complement, which gives the answers away. Leave it out."

@@ -1,7 +1,7 @@
 """Image classification sets from TensorFlow Datasets. Only preparing one needs TensorFlow."""
 
 import hashlib
-import importlib.util
+import importlib
 import io
 import itertools
 import struct
@@ -32,10 +32,12 @@ def _prepared(name: str) -> Any:
         raise InputError(
             f"TensorFlow Datasets has no set {name!r}, and none of that name is prepared in TFDS_DATA_DIR."
         )
-    if importlib.util.find_spec("tensorflow") is None:
+    try:
+        importlib.import_module("tensorflow")
+    except ImportError as error:
         raise InputError(
             f"tfds:{name} is not prepared in TFDS_DATA_DIR. Preparing it, once, needs TensorFlow: install amm-jax with its `tfds` extra."
-        )
+        ) from error
     try:
         builder = tfds.builder(name, file_format="array_record")
         builder.download_and_prepare()

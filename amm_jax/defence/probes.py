@@ -1,7 +1,8 @@
-"""The queries that the robust score makes of a model. They need logits and nothing else.
+"""The questions that the robust score puts to a model about one image.
 
-A model knows a member under flips, shifts and denoising. A forgery's gain sits in one alignment
-and in fine detail, or else the forger has spread its budget thin over all of them.
+A model knows a member under flips and shifts, while a forger must spread its budget over them.
+And a forger leaves an imprint: its perturbation follows the sign of the model's gradient, whose
+edges then show in the image's faintest detail. A real image's detail has no such alignment.
 """
 
 from typing import NamedTuple
@@ -9,33 +10,44 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.fft
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from amm_jax.signals import Predict, margins
-from amm_jax.views import move, to_unit
+from amm_jax.signals import Predict, example_margin
+from amm_jax.views import move
 
 Image = Float[Array, "h w c"]
-# The noise that each denoiser removes, in multiples of the forger's epsilon. 0 is the image itself.
-STRENGTHS = (0.0, 2.0, 6.0)
-IN_PLACE = 2  # the first so many are also probed as they lie
-PROBES = IN_PLACE + len(STRENGTHS)
-MOVES = 6
+MOVES = 8
+# The two bands of detail: a blur's width in pixels, and the amplitude that counts as faint.
+_BANDS = ((0.8, 1 / 255), (1.5, 2 / 255))
 
 
 class Moves(NamedTuple):
-    """Flips and shifts, drawn from a seed that the forger does not know."""
+    flips: Bool[ArrayLike, " moves"]
+    offsets: Int[ArrayLike, "moves 2"]
 
-    flips: Bool[np.ndarray, " moves"]
-    offsets: Int[np.ndarray, "moves 2"]
+
+class Answers(NamedTuple):
+    """Axis "2" is the image as it lies, and then the mean over the moves."""
+
+    target: Float[ArrayLike, "*n 2"]  # margins
+    reference: Float[ArrayLike, "*n 2"]  # the OUT shadows' mean margins
+    denoised: Float[ArrayLike, "*n 2"]  # the target's margins without the faint detail
+    imprint: Float[ArrayLike, "*n 2 bands"]  # the only answer that needs gradients
 
 
 def draw_moves(seed: int, count: int, flip: bool, shift: int) -> Moves:
-    """Half of them mirrored, if any is; no shift comes twice before all have come, and none is 0."""
-    shifts = np.array(
-        [(i, j) for i in range(-shift, shift + 1) for j in range(-shift, shift + 1) if i or j]
+    """No move, and then `count` moves: half of them mirrored if any is, and each shifted anew."""
+    reach = range(-shift, shift + 1)
+    shifts = np.array([(i, j) for i in reach for j in reach if i or j])
+    chosen = shifts[np.resize(np.random.default_rng(seed).permutation(len(shifts)), count)]
+    return Moves(
+        flip & (np.arange(count + 1) % 2 == 1), np.vstack([[0, 0], chosen]).astype(np.int32)
     )
-    chosen = np.resize(np.random.default_rng(seed).permutation(len(shifts)), count)
-    return Moves(flip & (np.arange(count) % 2 == 0), shifts[chosen].astype(np.int32))
+
+
+def still_and_moved(values: Float[Array, "moves *rest"]) -> Float[Array, "2 *rest"]:
+    return jnp.stack([values[0], values[1:].mean(0)])
 
 
 def _blur(image: Image, sigma: float) -> Image:
@@ -43,45 +55,46 @@ def _blur(image: Image, sigma: float) -> Image:
         weights = np.exp(-np.square(np.arange(size)[:, None] - np.arange(size)) / (2 * sigma**2))
         return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
-    return jnp.einsum("ah,hwc,bw->abc", matrix(image.shape[0]), image, matrix(image.shape[1]))
+    return jnp.einsum("ah,chw,bw->cab", matrix(image.shape[1]), image, matrix(image.shape[2]))
 
 
-def denoised(image: Image, epsilon: Float[ArrayLike, ""]) -> Float[Array, "strengths h w c"]:
-    """Local Wiener filters: detail goes where its local variance is no more than the noise's."""
-    smooth = _blur(image, 1.5)
-    detail = image - smooth
-    variance = _blur(jnp.square(detail), 1.0)
-    filtered = [
-        smooth + detail * variance / (variance + jnp.square(s * epsilon)) for s in STRENGTHS[1:]
-    ]
-    return jnp.stack([image, *filtered])
+def faint_detail(image: Image) -> Float[Array, "bands h w c"]:
+    """What a local Wiener filter would remove, in opponent colours: detail of low local variance."""
+    colours = scipy.fft.dct(np.eye(image.shape[2], dtype=np.float32), axis=0, norm="ortho")
+    planes = jnp.einsum("dc,hwc->dhw", colours, image)
+
+    def band(sigma: float, faint: float) -> Array:
+        detail = planes - _blur(planes, sigma)
+        kept = detail * faint**2 / (_blur(jnp.square(detail), 1.0) + faint**2)
+        return kept - _blur(kept, sigma)
+
+    return jnp.einsum("dc,bdhw->bhwc", colours, jnp.stack([band(*b) for b in _BANDS]))
+
+
+def imprint(
+    detail: Float[Array, "bands h w c"], slopes: Float[Array, "2 h w c"]
+) -> Float[Array, "2 bands"]:
+    """The correlation of each band with the sign of each gradient, in standard deviations."""
+    length = jnp.sqrt(jnp.square(detail).sum((1, 2, 3)) + 1e-10)
+    return jnp.einsum("bhwc,shwc->sb", detail, jnp.sign(slopes)) / length[None]
+
+
+def moved_margin(
+    image: Image, predict: Predict, label: Int[Array, ""], one: Moves, shift: int
+) -> Float[Array, ""]:
+    return example_margin(predict, move(image, *one, shift), label)
 
 
 def probe(
-    predict: Predict,
-    moves: Moves,
-    epsilon: Float[ArrayLike, ""],
-    shift: int,
-    images: Array,
-    labels: Int[Array, " b"],
-) -> Float[Array, "b probes"]:
-    """The margins in place, then each filter's mean margin over the moves."""
-    with jax.default_matmul_precision("highest"):
-        filtered = jax.vmap(denoised, (0, None), 1)(to_unit(images), epsilon)
-    which = np.r_[:IN_PLACE, np.tile(np.arange(len(STRENGTHS)), len(moves.flips))]
-    flips = jnp.append(jnp.zeros(IN_PLACE, bool), jnp.repeat(moves.flips, len(STRENGTHS)))
-    offsets = jnp.concatenate(
-        [jnp.zeros((IN_PLACE, 2), int), jnp.repeat(moves.offsets, len(STRENGTHS), 0)]
-    )
+    predict: Predict, moves: Moves, shift: int, image: Image, label: Int[Array, ""]
+) -> dict[str, Array]:
+    """The target's part of the answers."""
+    detail = faint_detail(image)
 
-    def one(view: tuple[Array, Array, Array]) -> Float[Array, " b"]:
-        return margins(
-            predict,
-            jax.vmap(move, (0, None, None, None))(filtered[view[0]], view[1], view[2], shift),
-            labels,
-        )
+    def ask(one: Moves) -> tuple[Array, Array, Array]:
+        question = (predict, label, one, shift)
+        value, slope = jax.value_and_grad(moved_margin)(image, *question)
+        return value, slope, moved_margin(image - detail[-1], *question)
 
-    values = jax.lax.map(one, (which, flips, offsets))
-    return jnp.concatenate(
-        [values[:IN_PLACE], values[IN_PLACE:].reshape(-1, len(STRENGTHS), len(labels)).mean(0)]
-    ).T
+    target, slopes, denoised = map(still_and_moved, jax.lax.map(ask, moves))
+    return {"target": target, "denoised": denoised, "imprint": imprint(detail, slopes)}

@@ -1,72 +1,69 @@
 """The robust score: evidence of membership, less a penalty for looking forged.
 
-The evidence sees only the margins of target and OUT shadows, averaged over secret moves and
-denoisers, which a forger can shift least. The detector sees how they differ between probes. It
-can only subtract, and leaves most honest images alone, so looking very genuine gains nothing.
+The evidence sees only the margins of target and OUT shadows, averaged over secret moves, which a
+forger can shift least. The detector sees all the answers. It can only subtract, and it leaves
+most honest images alone, so a forger gains nothing by looking more genuine than they do.
 """
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
+from amm_jax import metrics
 from amm_jax.attacks.scores import offline_log_ratio
 from amm_jax.defence import classifier
 from amm_jax.defence.classifier import Classifier
-from amm_jax.defence.probes import IN_PLACE
+from amm_jax.defence.probes import Answers
 
-# Axis "2" is the target's probes, then the mean of the references'.
-Answers = Float[np.ndarray, "n 2 probes"]
-Answer = Float[Array, "2 probes"]
-_UNPENALISED = float(os.environ.get("UNP", 0.9))  # the share of honest images
-_HONEST_SHARE = float(os.environ.get("HS", 0.5))
-_MODE = os.environ.get("MODE", "mlp")
-_SLOPE = float(os.environ.get("SL", 1))
+NAMES = ("robust", "robust_logits")
+_UNPENALISED = float(os.environ.get("UNP", 0.9))  # the share of members
+_MOVED_HANDICAP = 0.02  # of honest AUC, given up because moves are harder to forge
+_EVIDENCE_FEATURES = 4
 
 
 class Parameters(NamedTuple):
     evidence: Classifier
     detector: Classifier
-    threshold: Float[Array, ""]
+    threshold: Float[ArrayLike, ""]
+    moved: Bool[ArrayLike, ""]  # whether the evidence is read under the moves
+    gradients: Bool[ArrayLike, ""]  # whether the detector sees the imprint
 
 
-STRUCTURE = Parameters(classifier.STRUCTURE, classifier.STRUCTURE, np.zeros(()))
+_LEAF: Any = 0
+STRUCTURE = Parameters(classifier.STRUCTURE, classifier.STRUCTURE, _LEAF, _LEAF, _LEAF)
 
 
-def _evidence_features(answer: Answer) -> Float[Array, " features"]:
-    target, reference = answer[:, IN_PLACE:].mean(1)
-    ratio = jnp.arcsinh(100 * offline_log_ratio(target, reference, 0.3))
-    return jnp.stack([ratio, target, reference, target - reference])
-
-
-def _detector_features(answer: Answer) -> Float[Array, " features"]:
-    def changes(probes: Array) -> Array:
-        still, moved = probes[:IN_PLACE], probes[IN_PLACE:]
-        return jnp.concatenate([still[:1] - moved[:1], jnp.diff(still), jnp.diff(moved)])
-
-    target, reference = answer
+def _features(
+    answers: Answers, moved: Bool[ArrayLike, ""], gradients: Bool[ArrayLike, ""]
+) -> Float[Array, " features"]:
+    """The evidence's come first."""
+    target, reference, denoised, imprint = map(jnp.asarray, answers)
+    own, others = (jnp.where(moved, margins[1], margins[0]) for margins in (target, reference))
+    ratio = jnp.arcsinh(100 * offline_log_ratio(own, others, 0.3))
+    brittleness = [jnp.diff(target), jnp.diff(target - reference), target - denoised]
     return jnp.concatenate(
-        [_evidence_features(answer), changes(target), changes(target - reference)]
+        [jnp.stack([ratio, own, others, own - others]), *brittleness, gradients * imprint.ravel()]
     )
 
 
-def _parts(parameters: Parameters, answer: Answer) -> tuple[Float[Array, ""], Float[Array, ""]]:
+_all_features = jax.jit(jax.vmap(_features, (0, None, None)))
+
+
+def _parts(parameters: Parameters, answers: Answers) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """The log odds of membership, and those of forgery past the threshold."""
-    evidence = classifier.log_odds(parameters.evidence, _evidence_features(answer))
-    if _MODE == "ratio":
-        evidence = _evidence_features(answer)[0] / 3
-    return evidence, _SLOPE * (
-        -classifier.log_odds(parameters.detector, _detector_features(answer)) - parameters.threshold
-    )
+    features = _features(answers, parameters.moved, parameters.gradients)
+    evidence = classifier.log_odds(parameters.evidence, features[:_EVIDENCE_FEATURES])
+    return evidence, -classifier.log_odds(parameters.detector, features) - parameters.threshold
 
 
-def smooth_score(parameters: Parameters, answer: Answer) -> Float[Array, ""]:
-    """The score with its corner rounded, for a forger to ascend."""
-    evidence, suspicion = _parts(parameters, answer)
+def smooth_score(parameters: Parameters, answers: Answers) -> Float[Array, ""]:
+    """One record's score with its corner rounded, for a forger to ascend."""
+    evidence, suspicion = _parts(parameters, answers)
     return evidence - jax.nn.softplus(4 * suspicion) / 4
 
 
@@ -74,10 +71,14 @@ def smooth_score(parameters: Parameters, answer: Answer) -> Float[Array, ""]:
 def scores(
     parameters: Parameters, answers: Answers
 ) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
-    """The robust score, and the detector's. Both are higher for a genuine member."""
+    """The robust score, and its detector's. Both are higher for a genuine member."""
     with jax.default_matmul_precision("highest"):
         evidence, suspicion = jax.vmap(_parts, (None, 0))(parameters, answers)
     return evidence - jax.nn.relu(suspicion), -suspicion
+
+
+def concatenate(sets: Sequence[Any]) -> Answers:
+    return Answers(*map(np.concatenate, zip(*sets, strict=True)))
 
 
 def fit(
@@ -86,24 +87,29 @@ def fit(
     honest: Answers,
     forged: Sequence[Answers],
     aimed: Sequence[Answers],
+    gradients: bool = True,
 ) -> Parameters:
     """From a shadow that stands in for the target. `aimed` were forged against earlier fits."""
-    sets = (members, honest, np.concatenate(forged), np.concatenate(aimed or forged))
-    ins, outs, fakes, aims = (np.asarray(jax.vmap(_evidence_features)(s)) for s in sets)
-    evidence = classifier.fit(
-        seed, [(ins, 1.0)], [(outs, _HONEST_SHARE), (aims, 1 - _HONEST_SHARE)]
+    sets = (members, honest, concatenate(forged), concatenate(aimed or forged))
+    everything, ends = concatenate(sets), np.cumsum([np.shape(s.target)[0] for s in sets[:-1]])
+    still, moving = (
+        np.split(np.asarray(_all_features(everything, m, gradients)), ends) for m in (False, True)
     )
+    # A model that trained without augmentation knows its members only as they lie.
+    still_auc, moved_auc = (metrics.auc(ins[:, 0], outs[:, 0]) for ins, outs, *_ in (still, moving))
+    moved = moved_auc > still_auc - _MOVED_HANDICAP
+    ins, outs, fakes, aims = moving if moved else still
 
-    ins, outs, fakes, aims = (np.asarray(jax.vmap(_detector_features)(s)) for s in sets)
+    few = slice(_EVIDENCE_FEATURES)
+    evidence = classifier.fit(
+        seed, [(ins[:, few], 1.0)], [(outs[:, few], 0.5), (aims[:, few], 0.5)]
+    )
     # Answers that no image gives keep a forger from hiding where there were no examples.
     unseen = np.tile(ins, (8, 1))
-    unseen = unseen + ins.std(0) * np.random.default_rng(seed).standard_normal(
-        unseen.shape, np.float32
-    )
+    unseen += ins.std(0) * np.random.default_rng(seed).standard_normal(unseen.shape, np.float32)
     detector = classifier.fit(
         seed, [(ins, 0.7), (outs, 0.3)], [(fakes, 0.4), (aims, 0.4), (unseen, 0.2)]
     )
-    suspicion = -scores(Parameters(evidence, detector, np.float32(0)), members)[1] / _SLOPE
-    return Parameters(
-        evidence, detector, np.quantile(np.asarray(suspicion), _UNPENALISED).astype(np.float32)
-    )
+    parameters = Parameters(evidence, detector, np.float32(0), np.bool_(moved), np.bool_(gradients))
+    suspicion = -np.asarray(scores(parameters, members)[1])
+    return parameters._replace(threshold=np.float32(np.quantile(suspicion, _UNPENALISED)))

@@ -14,7 +14,6 @@ from amm_jax.errors import InputError, RunError
 
 _MAX_CPU_DEVICES = 8
 _HEARTBEAT_SECONDS = 30
-LOST_HOST = "A host of this job was lost. Finished work is kept: start the same command again."
 
 
 def configure() -> None:
@@ -64,7 +63,9 @@ def _collective() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        raise RunError(f"{LOST_HOST} ({str(error).splitlines()[0]})") from error
+        raise RunError(
+            f"The connection to another host closed ({str(error).splitlines()[0]})"
+        ) from error
 
 
 def gather(values: PyTree) -> PyTree:

@@ -12,10 +12,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from amm_jax.attacks.scores import offline_log_ratio
 from amm_jax.defence import gradient, probes, robust
+from amm_jax.defence.probes import Answers
 from amm_jax.forgery.forgers import Forger
 from amm_jax.forgery.loop import Ascent, Image, Step
-from amm_jax.forgery.objectives import Knowledge, Value, random_view
-from amm_jax.signals import example_margin, margins
+from amm_jax.forgery.objectives import Knowledge, Value
+from amm_jax.signals import Predict, example_margin
+from amm_jax.views import draw
 
 # The smooth stand-in for each attack: the target's margin, its gap to the shadows', or RMIA's ratio.
 FAMILIES = ("loss", "gap", "ratio")
@@ -27,8 +29,7 @@ FAMILY_OF = {
     "rmia": "ratio",
     "rmia_online": "ratio",
 }
-_WARM_UP_VIEWS = 3
-_MEMORY = 0.6
+_MARGIN_MEMORY, _SLOPE_MEMORY = 0.6, 0.85
 
 
 class Aim(NamedTuple):
@@ -68,44 +69,69 @@ def attack_score(knowledge: Knowledge, image: Image, step: Step) -> Value:
     return jnp.where(aim.hardened, hardened, plain), None
 
 
-def _answers(
-    knowledge: Knowledge, image: Image, label: Int[Array, ""], key: PRNGKeyArray
-) -> Float[Array, "2 probes"]:
-    """The robust score's probes, with one random move in place of the mean over secret ones."""
-    filtered = probes.denoised(image, knowledge.score[1])
-    moved = jax.vmap(random_view, (None, 0, None))(knowledge, filtered, key)
-    views, labels = (
-        jnp.concatenate([filtered[: probes.IN_PLACE], moved]),
-        jnp.full(probes.PROBES, label),
+class Memory(NamedTuple):
+    """Running means, over the forger's own random moves, of the answers and of the gradient."""
+
+    answers: Answers
+    slope: Image
+
+
+def _linearised(
+    predict: Predict,
+    images: Float[Array, "k h w c"],
+    moves: probes.Moves,
+    shift: int,
+    label: Int[Array, ""],
+) -> tuple[Float[Array, " k"], Float[Array, "k h w c"]]:
+    """Margins that are right to first order in `images`, and their slopes, from one small loop."""
+    fixed = jax.lax.stop_gradient(images)
+    values, slopes = jax.lax.map(
+        lambda pair: jax.value_and_grad(probes.moved_margin)(
+            pair[0], predict, label, pair[1], shift
+        ),
+        (fixed, moves),
     )
-    references = jnp.stack([margins(shadow, views, labels) for shadow in knowledge.shadows])
-    return jnp.stack([margins(knowledge.target, views, labels), references.mean(0)])
+    return values + (slopes * (images - fixed)).sum((1, 2, 3)), slopes
 
 
-def _first_answers(
-    knowledge: Knowledge, image: Image, label: Int[Array, ""], key: PRNGKeyArray
-) -> Float[Array, "2 probes"]:
-    return jax.lax.map(
-        lambda k: _answers(knowledge, image, label, k), jax.random.split(key, _WARM_UP_VIEWS)
-    ).mean(0)
+def _blank(knowledge: Knowledge, image: Image, label: Int[Array, ""], key: PRNGKeyArray) -> Memory:
+    return Memory(Answers(*[jnp.zeros(2)] * 3, jnp.zeros((2, 2))), jnp.zeros_like(image))
 
 
-def robust_score(
-    knowledge: Knowledge, image: Image, step: Step
-) -> tuple[Float[Array, ""], Float[Array, "2 probes"]]:
+def robust_score(knowledge: Knowledge, image: Image, step: Step) -> tuple[Float[Array, ""], Memory]:
     """The score's slope at a running mean of the answers, times this draw's slope in the pixels."""
-    drawn = _answers(knowledge, image, step.label, step.key)
-    fixed = jax.lax.stop_gradient(drawn)
-    keep = jnp.where(jnp.arange(probes.PROBES) < probes.IN_PLACE, 0, _MEMORY)[None]
-    estimate = keep * step.memory + (1 - keep) * fixed
-    return robust.smooth_score(knowledge.score[0], estimate + drawn - fixed), estimate
+    flip, offset = draw(step.key, 1, knowledge.flip, knowledge.shift)
+    moves = probes.Moves(jnp.append(False, flip), jnp.vstack([jnp.zeros((1, 2), int), offset]))
+    detail, both = probes.faint_detail(image), jnp.stack([image, image])
+    twice = jax.tree.map(lambda x: jnp.concatenate([x, x]), moves)
+    images = jnp.concatenate([both, both - detail[-1:]])
+    target, slopes = _linearised(knowledge.target, images, twice, knowledge.shift, step.label)
+    references = [
+        _linearised(shadow, both, moves, knowledge.shift, step.label)[0]
+        for shadow in knowledge.shadows
+    ]
+
+    def mean(old: Array, new: Array, memory: ArrayLike) -> Array:
+        keep = jnp.minimum(memory, step.index / (step.index + 1))
+        return (
+            keep * old + (1 - keep) * jax.lax.stop_gradient(new) + new - jax.lax.stop_gradient(new)
+        )
+
+    slope = mean(step.memory.slope, slopes[1], _SLOPE_MEMORY)
+    drawn = (target[:2], jnp.stack(references).mean(0), target[2:])
+    margins = (
+        mean(old, new, jnp.array([0, _MARGIN_MEMORY]))
+        for old, new in zip(step.memory.answers, drawn, strict=False)
+    )
+    answers = Answers(*margins, probes.imprint(detail, jnp.stack([slopes[0], slope])))
+    return robust.smooth_score(knowledge.score, answers), Memory(answers, slope)
 
 
 AT_ATTACK = Forger(
     Ascent(attack_score), step_size=0.5, momentum=0.5, steps=lambda steps: steps // 5
 )
 AT_ROBUST = Forger(
-    Ascent(robust_score, remember=_first_answers),
+    Ascent(robust_score, remember=_blank),
     step_size=0.5,
     momentum=0.8,
     steps=lambda steps: 2 * steps // 5,

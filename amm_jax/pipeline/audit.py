@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from amm_jax.config import Config, ConfigSource, load_config
 from amm_jax.config.reading import to_toml
 from amm_jax.defence import probes
@@ -17,7 +15,7 @@ from amm_jax.pipeline import calibrating, describing, kit, outputs, results, zoo
 from amm_jax.pipeline.extensions import Extensions
 from amm_jax.pipeline.forging import Forge, profile_members
 from amm_jax.pipeline.lab import Queries, Subject
-from amm_jax.pipeline.observing import Arena, Instruments, Observation, Probing, observe
+from amm_jax.pipeline.observing import Arena, Instruments, Observation, observe
 from amm_jax.pipeline.plan import make_plan
 from amm_jax.pipeline.scoring import joined, score_sets
 from amm_jax.pipeline.study import Study, prepare
@@ -39,16 +37,13 @@ def claimed(out: Location, lock: str = "run", levels_up: int = 0) -> Iterator[Ru
         yield RunFolder.open(out)
 
 
-def _probing(study: Study) -> Probing | None:
+def _probing(study: Study) -> probes.Moves | None:
     if not study.plan.robust:
         return None
     config = study.config
     # A forger who lacks the secret, or any one of the records, cannot draw the same moves.
     seed = seed_from(config.seed, config.defence.secret, study.data.digest(study.split.pool))
-    return Probing(
-        probes.draw_moves(seed, probes.MOVES, *config.moves),
-        np.array(max(config.forge.epsilon), np.float32),
-    )
+    return probes.draw_moves(seed, probes.MOVES, *config.moves)
 
 
 def _audit(study: Study) -> dict[str, Any]:

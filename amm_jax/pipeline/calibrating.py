@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -49,29 +50,26 @@ def _fit_robust(
     outside: Queries,
     seen: list[Observation],
     epsilon: float,
-) -> robust.Parameters:
+) -> dict[str, robust.Parameters]:
     """Fits, lets a forger aim at the fit on fresh records, and fits again with its forgeries."""
     members, honest, *forged = (observation.answers for observation in seen)
     seed = seed_from(study.config.seed, "robust")
 
-    def fit(aimed: list[np.ndarray]) -> robust.Parameters:
-        inputs = [seed, values_digest([members, honest, forged, aimed])]
+    def fit(aimed: list[Any], gradients: bool = True) -> robust.Parameters:
+        examples: Any = (members, honest, forged, aimed, gradients)
         arrays = study.lab.cached(
             "robust",
-            inputs,
-            lambda: tensors.flatten(robust.fit(seed, members, honest, forged, aimed)),
+            [seed, values_digest(examples)],
+            lambda: tensors.flatten(robust.fit(seed, *examples)),
         )
         return tensors.restore(robust.STRUCTURE, arrays)
 
-    aimed: list[np.ndarray] = []
+    aimed: list[Any] = []
     for turn in range(_AIMED_ROUNDS):
-        aims = {"robust": (fit(aimed), np.float32(epsilon))}
+        aiming = dataclasses.replace(forge, aims={"robust": fit(aimed)}, steps=forge.steps // 2)
         chosen = outside.take(np.arange(turn, len(outside), _AIMED_ROUNDS))
-        forgeries = dataclasses.replace(forge, aims=aims, steps=forge.steps // 2)(
-            "score_aware@robust", epsilon, chosen
-        )
-        aimed.append(watch([forgeries])[0].answers)
-    return fit(aimed)
+        aimed.append(watch([aiming("score_aware@robust", epsilon, chosen)])[0].answers)
+    return {"robust": fit(aimed), "robust_logits": fit(aimed, gradients=False)}
 
 
 def calibrate(
@@ -131,7 +129,7 @@ def calibrate(
                 np.asarray(attack.log_strength(attack.score(signals, settings))), log_norms, ends
             )
     parameters = (
-        _fit_robust(study, forge, watch, outside, seen, epsilon) if study.plan.robust else None
+        _fit_robust(study, forge, watch, outside, seen, epsilon) if study.plan.robust else {}
     )
     return Calibration(
         settings,
@@ -169,6 +167,4 @@ def aims(
                     "ar_" * hardened + family,
                     aware.Aim(np.int32(aware.FAMILIES.index(family)), np.bool_(hardened), *numbers),
                 )
-    if calibration.robust is not None:
-        found["robust"] = (calibration.robust, np.float32(max(study.config.forge.epsilon)))
-    return found
+    return found | dict(calibration.robust)

@@ -137,9 +137,7 @@ def _judge(
         0,
     )
     genuine = (kit.scores["members"], kit.scores["clean 0.0"])
-    p_genuine = np.max(
-        [metrics.p_values(-detections, -known["view_detector"]) for known in genuine], 0
-    )
+    p_genuine = np.max([metrics.p_values(-detections, -known["imprint"]) for known in genuine], 0)
     return (
         p,
         p_genuine,
@@ -212,7 +210,7 @@ def verify_claims(
         "format": FORMAT,
         "fpr": fpr,
         "tpr": float(
-            (_judge(kit, members["robust"], members["view_detector"], fpr)[2] == EVIDENCE).mean()
+            (_judge(kit, members["robust"], members["imprint"], fpr)[2] == EVIDENCE).mean()
         ),
         "holds_against": sorted(set(forgers)),
         "epsilon": max(kit.config.forge.epsilon),

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from amm_jax.config import Config
-from amm_jax.defence import probes
+from amm_jax.defence import probes, robust
 from amm_jax.digest import seed_from
 from amm_jax.errors import InputError, RunError
 from amm_jax.forgery import aware, forgers
@@ -39,7 +39,7 @@ def profile_members(
     moves = probes.draw_moves(0, forgers.MATCHING_VIEWS, flip, shift)
     moved = observing.measure(
         lab, observing.view_margins, shift, target, moves, members.first(_PROFILED)
-    )["margins"].mean(1)
+    )["margins"][:, 1:].mean(1)
     quantiles = (
         np.quantile(values, _QUANTILES).astype(np.float32) for values in (seen.target[:, 0], moved)
     )
@@ -101,7 +101,7 @@ class Forge:
                     f"This run has no forger {name}. It can aim at: {', '.join(self.aims) or 'nothing, for want of shadows'}."
                 )
             return (
-                aware.AT_ROBUST if variant == "robust" else aware.AT_ATTACK,
+                aware.AT_ROBUST if variant in robust.NAMES else aware.AT_ATTACK,
                 {"score": self.aims[variant]},
                 self.shadows,
             )

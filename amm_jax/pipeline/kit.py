@@ -15,7 +15,7 @@ from amm_jax.models import tensors
 from amm_jax.pipeline.extensions import Extensions
 from amm_jax.pipeline.forging import Forge, MemberProfile
 from amm_jax.pipeline.lab import Lab, Subject
-from amm_jax.pipeline.observing import Arena, Instruments, Probing
+from amm_jax.pipeline.observing import Arena, Instruments
 from amm_jax.pipeline.study import Study, given_target, make_architecture, model_digest
 from amm_jax.pipeline.zoo import stored_subject
 from amm_jax.progress import Progress
@@ -35,7 +35,7 @@ class Kit:
     instruments: Instruments
     parameters: robust.Parameters | None
     fingerprints: np.ndarray  # of the data set's rows
-    scores: dict[str, Arrays]  # `robust` and `view_detector` of "members", "clean" and each forger
+    scores: dict[str, Arrays]  # `robust` and `imprint` of "members", "clean" and each forger
 
 
 def pack(
@@ -47,7 +47,7 @@ def pack(
         f"{t.against} {t.epsilon}": t.negatives for t in trials if not t.against.startswith("mix:")
     }
     kept = {
-        name: {key: scores[key] for key in ("robust", "view_detector") if key in scores}
+        name: {key: scores[key] for key in ("robust", "imprint") if key in scores}
         for name, scores in sets.items()
     }
     header = {
@@ -123,12 +123,12 @@ def open_kit(location: Any, extensions: Extensions, progress: Progress) -> Kit:
     structure = {
         "profile": MemberProfile(*[_LEAF] * len(MemberProfile._fields)),
         "aims": {
-            name: (robust.STRUCTURE, _LEAF)
-            if name == "robust"
+            name: robust.STRUCTURE
+            if name in robust.NAMES
             else aware.Aim(*[_LEAF] * len(aware.Aim._fields))
             for name in header["aims"]
         },
-        "probing": Probing(probes.Moves(_LEAF, _LEAF), _LEAF) if has_robust else None,
+        "probing": probes.Moves(_LEAF, _LEAF) if has_robust else None,
         "scores": {name: dict.fromkeys(keys, _LEAF) for name, keys in header["scores"].items()},
     }
     stored = tensors.restore(structure, arrays)
@@ -137,7 +137,7 @@ def open_kit(location: Any, extensions: Extensions, progress: Progress) -> Kit:
         config, lab, target, own, stored["profile"], extensions.forgers, stored["aims"]
     )
     instruments = Instruments.of(config, stored["probing"], {})
-    parameters = stored["aims"]["robust"][0] if has_robust else None
+    parameters = stored["aims"].get("robust")
     return Kit(
         config,
         header["classes"],

@@ -1,6 +1,7 @@
 """Queries to signals: what a target and its shadows answer."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,29 +30,24 @@ class Arena(NamedTuple):
     shadows: Sequence[Subject]
 
 
-class Probing(NamedTuple):
-    """The robust score's secret moves, and the epsilon that its denoisers are set for."""
-
-    moves: probes.Moves
-    epsilon: Float[np.ndarray, ""]
-
-
 @dataclasses.dataclass(frozen=True)
 class Instruments:
     views: probes.Moves  # the attacks' augmented queries, the first of which is the image itself
     shift: int
     norm: int
-    probing: Probing | None
+    probing: probes.Moves | None
     references: int  # pairs of shadows that the robust score asks
     detectors: Mapping[str, Callable[..., Array]]
 
     @classmethod
     def of(
-        cls, config: Config, probing: Probing | None, detectors: Mapping[str, Callable[..., Array]]
+        cls,
+        config: Config,
+        probing: probes.Moves | None,
+        detectors: Mapping[str, Callable[..., Array]],
     ) -> "Instruments":
         flip, shift = config.moves
-        flips, offsets = probes.draw_moves(0, config.attacks.views - 1, flip, shift)
-        views = probes.Moves(np.r_[False, flips], np.r_[np.zeros((1, 2), np.int32), offsets])
+        views = probes.draw_moves(0, config.attacks.views - 1, flip, shift)
         return cls(views, shift, config.defence.norm, probing, config.defence.references, detectors)
 
 
@@ -63,7 +59,7 @@ class Observation(NamedTuple):
     log_norm: Float[np.ndarray, " n"]
     features: Float[np.ndarray, "n d"]
     detections: dict[str, Float[np.ndarray, " n"]]
-    answers: Float[np.ndarray, "n 2 probes"] | None
+    answers: probes.Answers | None
 
 
 def _read_off(predict: Predict, images: Array, labels: Int[Array, " b"]) -> dict[str, Array]:
@@ -104,9 +100,10 @@ def inspect(
 
 
 def probe(
-    shift: int, shared: tuple[Predict, Probing], images: Array, labels: Int[Array, " b"]
+    shift: int, shared: tuple[Predict, probes.Moves], images: Array, labels: Int[Array, " b"]
 ) -> dict[str, Array]:
-    return {"probes": probes.probe(shared[0], *shared[1], shift, images, labels)}
+    with jax.default_matmul_precision("highest"):
+        return jax.vmap(functools.partial(probes.probe, *shared, shift))(to_unit(images), labels)
 
 
 def detect(
@@ -172,24 +169,26 @@ def measure(
 
 def answers(
     lab: Lab, arena: Arena, instruments: Instruments, sets: Sequence[Queries], advance: Advance
-) -> list[Float[np.ndarray, "n 2 probes"]]:
-    """The probes of the target, and their mean over one OUT shadow from each pair."""
+) -> list[probes.Answers]:
+    """The target's answers, with the mean margins of one OUT shadow from each pair."""
 
-    def ask(subject: Subject, queries: Queries) -> Float[np.ndarray, "n probes"]:
+    def ask(function: Callable[..., Any], subject: Subject, queries: Queries) -> Arrays:
         return measure(
-            lab, probe, instruments.shift, subject, instruments.probing, queries, advance
-        )["probes"]
+            lab, function, instruments.shift, subject, instruments.probing, queries, advance
+        )
 
-    own = [ask(arena.target, queries) for queries in sets]
-    totals, pairs = [np.zeros_like(values) for values in own], _pairs(arena, instruments)
+    own, pairs = [ask(probe, arena.target, queries) for queries in sets], _pairs(arena, instruments)
+    totals = [np.zeros_like(found["target"]) for found in own]
     for first, second in pairs:
         for subject in (first, second):
             for queries, total in zip(sets, totals, strict=True):
                 chosen = np.flatnonzero(first.saw(queries.rows) == (subject is second))
                 if len(chosen):
-                    total[chosen] += ask(subject, queries.take(chosen))
+                    margins = ask(view_margins, subject, queries.take(chosen))["margins"]
+                    total[chosen] += np.column_stack([margins[:, 0], margins[:, 1:].mean(1)])
     return [
-        np.stack([values, total / len(pairs)], 1) for values, total in zip(own, totals, strict=True)
+        probes.Answers(reference=total / len(pairs), **found)
+        for found, total in zip(own, totals, strict=True)
     ]
 
 
@@ -207,7 +206,7 @@ def observe(
     lab: Lab, arena: Arena, instruments: Instruments, sets: Sequence[Queries], what: str
 ) -> list[Observation]:
     """Each model is loaded once, for all the sets."""
-    views = len(instruments.views.flips)
+    views = np.size(instruments.views.flips)
     shift = instruments.shift if views > 1 else 0
     passes = 1 + (views > 1) + len(instruments.detectors) + len(arena.shadows)
     with lab.progress.task(f"Querying {what}", passes * sum(map(len, sets))) as advance:
@@ -228,7 +227,7 @@ def observe(
             for name, detector in instruments.detectors.items()
         }
         shadows = [each(view_margins, shift, shadow, instruments.views) for shadow in arena.shadows]
-    probed: Sequence[np.ndarray | None] = [None] * len(sets)
+    probed: Sequence[probes.Answers | None] = [None] * len(sets)
     if instruments.probing is not None:
         with lab.progress.task(f"Probing {what}", probe_count(arena, instruments, sets)) as advance:
             probed = answers(lab, arena, instruments, sets, advance)

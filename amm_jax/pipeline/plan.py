@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from amm_jax.attacks import ATTACKS, Attack, Settings
 from amm_jax.config import Config
 from amm_jax.config.schema import DEFAULT_FORGERS
+from amm_jax.defence import robust
 from amm_jax.errors import InputError
 from amm_jax.forgery.forgers import FORGERS, MATCHED
 from amm_jax.pipeline.extensions import Extensions
 from amm_jax.signals import Signals
 
-DETECTORS = ("mfd", "mahalanobis", "lid", "view_detector")
+DETECTORS = ("mfd", "mahalanobis", "lid", "imprint")
 FORGER_NAMES = (*FORGERS, *MATCHED, "score_aware")
 # One shadow stands in for the target, its complement is set aside, and a pair is its reference.
 SHADOWS_TO_CALIBRATE = 4
@@ -58,7 +59,16 @@ def custom_attacks(functions: Mapping[str, Callable[[Signals], Any]]) -> dict[st
 
 
 def check_names(extensions: Extensions) -> None:
-    taken = [*ATTACKS, *DETECTORS, *FORGER_NAMES, "robust", "clean", "id", "label", "is_member"]
+    taken = [
+        *ATTACKS,
+        *DETECTORS,
+        *FORGER_NAMES,
+        *robust.NAMES,
+        "clean",
+        "id",
+        "label",
+        "is_member",
+    ]
     for name in (*extensions.attacks, *extensions.forgers, *extensions.detectors):
         if name in taken or name.startswith("ar_"):
             raise InputError(
@@ -125,12 +135,12 @@ def make_plan(config: Config, extensions: Extensions) -> Plan:
         [name for name in forgers if name not in ("adaptive", "score_aware")],
     )
 
-    robust = config.defence.robust and affordable(
+    with_robust = config.defence.robust and affordable(
         "defence.robust", "robust", SHADOWS_TO_CALIBRATE, False
     )
     if shadows < SHADOWS_TO_CALIBRATE:
         left_out.append(
             f"Calibration (MFD's threshold, AR-MIA's λ, RMIA's a): needs {SHADOWS_TO_CALIBRATE} shadows or more. Where they are not given, λ is 20 and a is 0.3."
         )
-    own = config.forge.shadows if robust or set(forgers) & set(_NEED_SHADOWS) else 0
-    return Plan(shadows, own, attacks, forgers, robust, left_out)
+    own = config.forge.shadows if with_robust or set(forgers) & set(_NEED_SHADOWS) else 0
+    return Plan(shadows, own, attacks, forgers, with_robust, left_out)

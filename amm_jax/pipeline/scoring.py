@@ -1,6 +1,7 @@
 """Signals to scores."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Calibration(NamedTuple):
     settings: Settings
     lam: dict[str, float]
     mfd_threshold: float | None = None  # a log norm
-    robust: Parameters | None = None
+    robust: Mapping[str, Parameters] = MappingProxyType({})
 
 
 def joined(sets: Sequence[Observation], population: Observation | None) -> Signals:
@@ -67,10 +68,11 @@ def score_sets(
             attack.log_strength(scores[name]), log_norms, calibration.lam[name]
         )
     scores["mfd"] = log_norms
-    if calibration.robust is not None:
-        scores["robust"], scores["view_detector"] = robust.scores(
-            calibration.robust, np.concatenate([seen.answers for seen in sets])
+    for name, parameters in calibration.robust.items():
+        scores[name], detections = robust.scores(
+            parameters, robust.concatenate([seen.answers for seen in sets])
         )
+        scores.setdefault("imprint", detections)
     if population is not None and len(population_labels) >= _MIN_REFERENCE:
         points = np.concatenate([seen.features for seen in sets])
         scores["mahalanobis"] = features.mahalanobis(

@@ -18,7 +18,8 @@ _TITLES = {
     "mahalanobis": "Mahalanobis",
     "lid": "LID",
     "robust": "Robust",
-    "view_detector": "View detector",
+    "robust_logits": "Robust, logits only",
+    "imprint": "Imprint",
 }
 
 

@@ -1,0 +1,34 @@
+# Each target sets up .venv first. It needs Python 3.11 or newer and nothing else.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: audit test lint lock
+
+audit: .venv/installed
+	$(BIN)/amm-jax audit $(ARGS)
+
+test: .venv/with-dev .venv/with-tfds lint
+	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: .venv/installed
+	$(BIN)/uv pip compile -q pyproject.toml --universal --python-version 3.11 \
+		--extra dev --extra tfds --no-annotate --no-header -o requirements.lock
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q uv
+
+# The package, with the extra that the name ends in.
+.venv/with-%: pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install -q -p $(BIN)/python -c requirements.lock -e ".[$*]"
+	touch $@
+
+.venv/installed: pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install -q -p $(BIN)/python -c requirements.lock -e .
+	touch $@

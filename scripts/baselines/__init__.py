@@ -1,0 +1,1 @@
+"""PyTorch baselines for benchmark.py."""

@@ -1,0 +1,449 @@
+"""Times amm-jax against PyTorch, interleaved in one run, and prints Markdown tables.
+
+    python scripts/benchmark.py [--only resnet18 forging small others shapes attacks] [--compile]
+
+It needs the `benchmark` extra and no network. docs/performance.md gives the method.
+"""
+
+import argparse
+import functools
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
+
+import jax
+import numpy as np
+
+import amm_jax
+from amm_jax.attacks import ATTACKS, Settings
+from amm_jax.data.dataset import Rows
+from amm_jax.ensemble import devices
+from amm_jax.ensemble.train import Job, train
+from amm_jax.models import tensors
+from amm_jax.models.model import Model, with_precision
+from amm_jax.training import Recipe, State, Trainer
+
+Shape = tuple[int, int, int]
+Runs = dict[str, Callable[[], Any]]
+CIFAR = (32, 32, 3)
+KINDS = ("training", "forging step", "signals", "gradient norms")
+REPEATS = 3
+
+
+def race(
+    runs: Runs, repeats: int = REPEATS
+) -> tuple[dict[str, float], dict[str, float], dict[str, Any]]:
+    """Each contender's best time, what its first call cost on top of that, and its result."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    results = {}
+    for turn in range(1 + repeats):
+        for name, run in runs.items():
+            if turn > 1 and min(times[name]) > 4 * min(min(t) for t in times.values()) > 2:
+                continue  # far behind and slow: one timed run will do
+            began = time.perf_counter()
+            results[name] = jax.block_until_ready(run())
+            times[name].append(time.perf_counter() - began)
+    best = {name: min(values[1:] or values) for name, values in times.items()}
+    return best, {name: values[0] - best[name] for name, values in times.items()}, results
+
+
+def show(*cells: object) -> None:
+    print(
+        "| "
+        + " | ".join(
+            f"{c:.3g}"
+            if isinstance(c, float) and c < 100
+            else f"{c:.0f}"
+            if isinstance(c, float)
+            else str(c)
+            for c in cells
+        )
+        + " |",
+        flush=True,
+    )
+
+
+def header(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    show(*columns)
+    show(*["---"] * len(columns))
+
+
+def require(close: bool, what: str) -> None:
+    if not close:
+        sys.exit(f"amm-jax and PyTorch disagree on {what}, so their times cannot be compared.")
+
+
+@functools.cache
+def matrix_rate() -> float:
+    matrix = jax.numpy.ones((1536, 1536) if jax.default_backend() == "cpu" else (8192, 8192))
+    return 2 * len(matrix) ** 3 / race({"": lambda: matrix @ matrix})[0][""]
+
+
+def direct_flops(model: Model, shape: Shape) -> float:
+    """Of one image's forward pass with plain convolutions, less the taps that see only padding."""
+    _, state = jax.eval_shape(
+        lambda: model.architecture.apply(
+            model.variables, np.zeros((1, *shape), np.float32), capture_intermediates=True
+        )
+    )
+    layers = {
+        name: layer["kernel"]
+        for name, layer in model.variables["params"].items()
+        if "kernel" in layer
+    }
+    return sum(
+        2.0 * kernel.size * np.prod(state["intermediates"][name]["__call__"][0].shape[:-1])
+        for name, kernel in layers.items()
+    )
+
+
+def train_models(
+    model: Model,
+    images: np.ndarray,
+    labels: np.ndarray,
+    recipe: Recipe,
+    count: int,
+    precision: str = "float32",
+) -> State:
+    """The audit's own training path, from initialisation to weights on the host, without the disk."""
+    trainer = Trainer(
+        with_precision(model.architecture, precision),
+        recipe,
+        images.shape[1:],
+        len(images) // recipe.batch_size,
+    )
+    done = []
+    jobs = [
+        Job(
+            str(k),
+            trainer,
+            k,
+            Rows([images]),
+            labels,
+            lambda _: None,
+            lambda _, state: done.append(state),
+        )
+        for k in range(count)
+    ]
+    train(jobs, 1e9, lambda _: None)
+    return done[0]
+
+
+class Contest:
+    """One architecture with the same weights on both sides, and one batch of random images."""
+
+    def __init__(
+        self, name: str, shape: Shape, batch: int, styles: dict[str, Any], batches: int = 1
+    ) -> None:
+        from baselines.networks import Network, copy_weights
+        from baselines.work import Baseline
+
+        rng, self.batch, self.shape = np.random.default_rng(0), batch, shape
+        self.pixels = rng.integers(0, 256, (batch * batches, *shape), np.uint8)
+        self.images, self.labels = (
+            self.pixels / np.float32(255),
+            rng.integers(0, 10, batch * batches),
+        )
+        self.model = amm_jax.init_model(name, jax.random.key(0), shape, 10)
+        network = copy_weights(Network(name, shape), tensors.flatten(self.model.variables))
+        self.theirs = {title: Baseline(network, style, batch) for title, style in styles.items()}
+        self.precisions = ("float32", "bfloat16") if "authors" in styles else ("float32",)
+
+    def time(self, kind: str, steps: int) -> tuple[dict[str, float], float]:
+        """Milliseconds for 128 images and one step, and amm-jax's compile time in seconds."""
+        model, x, y, models = self.model, self.images, self.labels, jax.local_device_count()
+        if kind == "training":
+            epochs = max(1, steps * self.batch // len(x))
+            recipe, work = Recipe(epochs, self.batch, learning_rate=0.01), epochs * len(x)
+            ours = {
+                p: functools.partial(train_models, model, self.pixels, y, recipe, models, p)
+                for p in self.precisions
+            }
+            theirs = {
+                title: functools.partial(b.train, self.pixels, y, epochs)
+                for title, b in self.theirs.items()
+            }
+        elif kind == "forging step":
+            x, y, work = x[: 2 * self.batch], y[: 2 * self.batch], steps * len(x[: 2 * self.batch])
+            ours = {
+                p: functools.partial(amm_jax.forge, model, x, y, 4 / 255, steps, precision=p)
+                for p in self.precisions
+            }
+            theirs = {
+                title: functools.partial(b.forge, x, y, steps) for title, b in self.theirs.items()
+            }
+        else:
+            function, work = (
+                amm_jax.margins if kind == "signals" else amm_jax.input_gradient_norm,
+                len(x),
+            )
+            ours = {"float32": functools.partial(function, model, x, y)}
+            theirs = {
+                title: functools.partial(b.margins if kind == "signals" else b.norms, x, y)
+                for title, b in self.theirs.items()
+            }
+            if "authors" in theirs:  # one image at a time, so fewer of them
+                theirs["authors"] = functools.partial(theirs["authors"].func, x[:32], y[:32])
+        best, first, results = race({f"ours {p}": run for p, run in ours.items()} | theirs)
+        self._check(kind, results["ours float32"], results["float32"], x, y)
+        amounts = dict.fromkeys(best, work) | {
+            f"ours {p}": work * (models if kind == "training" else 1) for p in ours
+        }
+        amounts |= {"authors": 32} if kind in KINDS[2:] else {}
+        return {name: 128e3 * seconds / amounts[name] for name, seconds in best.items()}, first[
+            "ours float32"
+        ]
+
+    def _check(
+        self, kind: str, ours: Any, theirs: np.ndarray, images: np.ndarray, labels: np.ndarray
+    ) -> None:
+        if (
+            kind == "training"
+        ):  # the batches and the starts differ, so only the losses' scale can agree
+            require(np.isfinite(theirs) and ours.loss < 10 + theirs, kind)
+        elif kind == "forging step":
+            gains = [
+                np.mean(
+                    amm_jax.margins(self.model, x, labels)
+                    - amm_jax.margins(self.model, images, labels)
+                )
+                for x in (ours.images, theirs)
+            ]
+            require(np.isclose(*gains, rtol=0.05), kind)
+        else:
+            require(np.median(np.abs(ours - theirs) / (np.abs(theirs) + 1e-3)) < 0.01, kind)
+
+
+def resnet18(styles: dict[str, Any]) -> None:
+    contest = Contest("resnet18", CIFAR, 128, styles, batches=8)
+    floor = 128e3 * direct_flops(contest.model, CIFAR) / matrix_rate()
+    titles = [f"PyTorch, {title}" for title in styles]
+    header(
+        "ResNet-18 at 32x32, ms per 128 images",
+        "work",
+        *titles,
+        "amm-jax, float32",
+        "amm-jax, bfloat16",
+        "float32 speed-up",
+        "fastest against fastest",
+        "floor / time",
+        "compile, s",
+    )
+    for kind, steps, passes in zip(KINDS, (16, 6, 1, 1), (3, 2, 1, 2), strict=True):
+        ms, compiling = contest.time(kind, steps)
+        ours = min(value for name, value in ms.items() if name.startswith("ours"))
+        equal = min(ms[title] for title, style in styles.items() if not style.bfloat16)
+        ratios = (
+            f"{equal / ms['ours float32']:.2f}x",
+            f"{min(ms[title] for title in styles) / ours:.2f}x",
+            f"{passes * floor / ms['ours float32']:.0%}",
+        )
+        show(
+            kind,
+            *(ms[title] for title in styles),
+            ms["ours float32"],
+            ms.get("ours bfloat16", ""),
+            *ratios,
+            compiling,
+        )
+
+
+def forging(styles: dict[str, Any]) -> None:
+    """The authors' way is linear in the images, so one batch of it is timed and scaled."""
+    contest = Contest("resnet18", CIFAR, 128, {"authors": styles["authors"]}, batches=16)
+    model, x, y = contest.model, contest.images[:2000], contest.labels[:2000]
+    runs = {
+        "ours": lambda: amm_jax.forge(model, x, y, method="mfa_fast").images,
+        "theirs": lambda: contest.theirs["authors"].forge(x[:128], y[:128], 100),
+    }
+    seconds, _, forged = race(runs, repeats=0)
+    gains = [
+        float(
+            np.mean(
+                amm_jax.margins(model, images[:128], y[:128])
+                - amm_jax.margins(model, x[:128], y[:128])
+            )
+        )
+        for images in forged.values()
+    ]
+    header(
+        "Forging 2,000 images, first call",
+        "authors' MFA, s",
+        "mfa_fast, s",
+        "speed-up",
+        "margin gained: authors'",
+        "mfa_fast",
+    )
+    theirs = seconds["theirs"] * 2000 / 128
+    show(theirs, seconds["ours"], f"{theirs / seconds['ours']:.1f}x", gains[1], gains[0])
+
+
+def small(styles: dict[str, Any]) -> None:
+    from baselines.networks import Network
+    from baselines.work import Baseline
+
+    header(
+        "64 small models, 40 steps of 128 each, s",
+        "model",
+        "PyTorch loop",
+        "amm-jax",
+        "speed-up",
+        "compile, s",
+    )
+    for name, shape in (("mlp", (8, 8, 1)), ("mlp", (28, 28, 1)), ("cnn", (28, 28, 1))):
+        contest = Contest(name, shape, 128, {}, batches=10)
+        data = contest.pixels, contest.labels
+
+        def loop(name: str = name, shape: Shape = shape, data: Any = data) -> list[np.ndarray]:
+            return [
+                Baseline(Network(name, shape), styles["float32"], 128).train(*data, 4)
+                for _ in range(64)
+            ]
+
+        ours = functools.partial(train_models, contest.model, *data, Recipe(4, learning_rate=0.01))
+        compiling = race({"": functools.partial(ours, 1)}, 1)[1][""]
+        best = race({"ours": functools.partial(ours, 64), "theirs": loop}, 0)[0]
+        show(
+            f"{name} {shape[0]}x{shape[1]}",
+            best["theirs"],
+            best["ours"],
+            f"{best['theirs'] / best['ours']:.2f}x",
+            compiling,
+        )
+
+
+def _speed_ups(
+    title: str,
+    cases: list[tuple[str, Shape, int, int]],
+    kinds: tuple[str, ...],
+    styles: dict[str, Any],
+) -> None:
+    header(
+        f"{title}: speed-up over tuned float32 (amm-jax's ms per 128 images)",
+        "model",
+        "batch",
+        *kinds,
+    )
+    for name, shape, batch, steps in cases:
+        contest = Contest(
+            name,
+            shape,
+            batch,
+            {"float32": styles["float32"]},
+            batches=min(steps, 2) if batch > 1 else 1,
+        )
+        times = [contest.time(kind, steps)[0] for kind in kinds]
+        show(
+            f"{name} {'x'.join(map(str, shape))}",
+            batch,
+            *(
+                f"{ms['float32'] / ms['ours float32']:.2f}x ({ms['ours float32']:.0f})"
+                for ms in times
+            ),
+        )
+
+
+def others(styles: dict[str, Any]) -> None:
+    cases = [
+        ("wrn28_2", CIFAR, 32, 2),
+        ("resnet18_3x3", CIFAR, 16, 2),
+        ("resnet18", (224, 224, 3), 4, 2),
+    ]
+    _speed_ups("Other models", cases, KINDS, styles)
+
+
+def shapes(styles: dict[str, Any]) -> None:
+    cases = [((28, 28, 1), 128), ((64, 64, 3), 32), ((24, 40, 3), 128), (CIFAR, 1), (CIFAR, 100)]
+    _speed_ups(
+        "Odd shapes", [("resnet18", shape, batch, 3) for shape, batch in cases], KINDS[1:3], styles
+    )
+
+
+def attacks_alone() -> None:
+    header(
+        "All six attacks, 10,000 population points",
+        "records",
+        "shadows",
+        "s",
+        "compile, s",
+        "peak memory, MB",
+    )
+    rng = np.random.default_rng(0)
+    for records, shadows in ((50_000, 64), (500_000, 64), (50_000, 640)):
+        in_mask = (np.arange(shadows)[:, None] % 2).astype(bool) ^ (rng.random(records) < 0.5)
+        values = [
+            rng.standard_normal(shape, np.float32)
+            for shape in (records, (shadows, records), 10_000, (shadows, 10_000))
+        ]
+        signals = amm_jax.Signals(*values[:2], in_mask, *values[2:])
+        best, first, _ = race(
+            {"": lambda s=signals: [attack.score(s, Settings()) for attack in ATTACKS.values()]}
+        )
+        show(records, shadows, best[""], first[""], peak_memory())
+
+
+def attacks(_: dict[str, Any]) -> None:
+    """In a process of its own, so that the peak memory is the attacks'."""
+    subprocess.run([sys.executable, __file__, "--attacks-alone"], check=True)
+
+
+def peak_memory() -> int:
+    """In MB. Linux keeps ru_maxrss across exec, so its own high-water mark is read where there is one."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**20
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) // 1024
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (resnet18, forging, small, others, shapes, attacks)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument(
+        "--compile", action="store_true", help="add torch.compile to the ResNet-18 table"
+    )
+    parser.add_argument("--attacks-alone", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    devices.configure()
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.config.update("jax_default_matmul_precision", "highest")
+    if options.attacks_alone:
+        return attacks_alone()
+
+    import torch
+    from baselines.work import DEVICE, Style
+
+    if (DEVICE == "cpu") != (jax.default_backend() == "cpu"):
+        sys.exit(
+            f"PyTorch would run on {DEVICE} and JAX on {jax.default_backend()}. Install builds for the same device."
+        )
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    styles = {"authors": Style(False), "float32": Style(True)}
+    # Without the instructions for it, PyTorch's bfloat16 convolution is a slow reference loop.
+    if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        styles["bfloat16"] = Style(True, bfloat16=True)
+    if options.compile:
+        styles["compiled"] = Style(True, compiled=True)
+    print(
+        f"{devices.describe()}, torch {torch.__version__}; XLA's float32 matrix rate: {matrix_rate() / 1e9:.0f} GFLOP/s"
+    )
+    for name in options.only:
+        parts[name](styles)
+    on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    gpu = (
+        f"; on the GPU, JAX {on_device >> 20} MB and PyTorch {torch.cuda.max_memory_allocated() >> 20} MB"
+        if on_device
+        else ""
+    )
+    print(f"\nPeak memory of this process, with both libraries: {peak_memory()} MB{gpu}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""Other numbers of devices and hosts, and everything that can go wrong on the way."""
+
+import errno
+import json
+import os
+import shutil
+import socket
+import time
+
+import numpy as np
+import pytest
+from conftest import finish, small, start
+from etils import epath
+
+import amm_jax
+from amm_jax.models import checkpoint, tensors
+from amm_jax.store.checkpoints import Checkpoints
+from amm_jax.store.folder import RunFolder
+
+# How many runs are killed at random. docs/scaling.md gives the command for twenty.
+KILLS = int(os.environ.get("AMM_JAX_KILLS", "2"))
+OFTEN = ("--set", "run.checkpoint_seconds=0.01")
+
+
+def weights(out):
+    """Every model, read back whole: the digest in a checkpoint's name is checked."""
+    folder = RunFolder.open(out)
+    return {
+        path.name: Checkpoints(folder, path.name, pytest.fail).latest()[2]
+        for path in out.glob("checkpoints/*")
+    }
+
+
+def assert_same_models(out, reference):
+    ours, theirs = weights(out), weights(reference)
+    assert ours.keys() == theirs.keys()
+    for name, arrays in theirs.items():
+        for key, expected in arrays.items():
+            np.testing.assert_allclose(ours[name][key], expected, atol=1e-5)
+
+
+def assert_same_run(out, reference):
+    assert_same_models(out, reference[0])
+    rows = json.loads((out / "results.json").read_text())["metrics"]
+    np.testing.assert_allclose(
+        [row["auc"] for row in rows], [row["auc"] for row in reference[1]["metrics"]], atol=2e-3
+    )
+
+
+def two_hosts(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return [
+        start(*arguments, "--coordinator", address, "--hosts", 2, "--host", host) for host in (0, 1)
+    ]
+
+
+def wait_for(out, pattern, process):
+    while not list(out.glob(pattern)) and process.poll() is None:
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_the_number_of_devices_changes_nothing(small_file, small_run, tmp_path, devices):
+    finish(start("audit", small_file, "--out", tmp_path, devices=devices))
+    assert_same_run(tmp_path, small_run)
+
+
+def test_two_hosts_give_the_results_of_one(small_file, small_run, tmp_path):
+    leader, other = map(finish, two_hosts("audit", small_file, "--out", tmp_path))
+    assert "Report:" in leader and "Report:" not in other
+    assert_same_run(tmp_path, small_run)
+
+
+def test_shards_at_once_train_the_ensemble_between_them(small_file, small_run, tmp_path):
+    shards = [start("train", small_file, "--out", tmp_path, "--shard", f"{i}/2") for i in (0, 1)]
+    assert ["3 model(s)" in finish(shards[0]), "2 model(s)" in finish(shards[1])] == [True, True]
+    assert_same_models(tmp_path, small_run[0])
+
+
+@pytest.mark.parametrize("turn", range(KILLS))
+def test_a_killed_run_ends_as_an_undisturbed_one(small_file, small_run, tmp_path, turn):
+    rng, command = np.random.default_rng(turn), ("audit", small_file, "--out", tmp_path, *OFTEN)
+    processes = two_hosts(*command) if turn % 10 == 1 else [start(*command, devices=1 + turn % 3)]
+    victim = processes.pop(turn // 10 % 2 - 1)
+    stages = [
+        "checkpoints/*/step-*",
+        "checkpoints/shadow-001*/step-*",
+        "artifacts/*",
+        "amm-jax.json",
+    ]
+    wait_for(tmp_path, stages[turn % 4], victim)
+    time.sleep(rng.uniform(0, 0.2 if turn % 4 < 2 else 2))
+    victim.kill()
+    finish(victim, code=-9)
+    for survivor in processes:
+        assert "another host was lost" in finish(survivor, code=1)
+    finish(start(*command))
+    assert_same_run(tmp_path, small_run)
+
+
+def test_a_full_disk_loses_nothing_and_training_goes_on_mid_model(small_run, tmp_path, monkeypatch):
+    real, written = checkpoint.save, []
+
+    def filling(path, arrays, description):
+        written.append(path)
+        if len(written) == 5:
+            with monkeypatch.context() as patch:
+                patch.setattr(tensors, "encode", full)
+                real(path, arrays, description)
+        real(path, arrays, description)
+
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(checkpoint, "save", filling)
+    with pytest.raises(amm_jax.RunError, match=r"No space left.*Finished work is kept"):
+        amm_jax.train_ensemble(small(run__checkpoint_seconds=1e-6), tmp_path, progress=False)
+    assert [path.name[:12] for path in written[2:]] == [
+        "step-0000002",
+        "step-0000002",
+        "step-0000003",
+    ]
+
+    starts = []
+    latest = Checkpoints.latest
+    monkeypatch.setattr(
+        Checkpoints, "latest", lambda *a, **k: starts.append(latest(*a, **k)) or starts[-1]
+    )
+    amm_jax.train_ensemble(small(), tmp_path, progress=False)
+    assert [found[0] for found in starts if found][:2] == [2, 2]
+    assert_same_models(tmp_path, small_run[0])
+    assert len(list(tmp_path.glob("checkpoints/*/*"))) == 5
+
+
+def test_damage_is_named_and_mended_and_other_files_stay(small_run, tmp_path, capsys):
+    out = shutil.copytree(small_run[0], tmp_path / "run")
+    flipped, cut = (
+        next(out.glob(f"checkpoints/{name}-*/*/weights.safetensors"))
+        for name in ("shadow-002", "target")
+    )
+    flipped.write_bytes(flipped.read_bytes()[:-4] + b"\1\2\3\4")
+    cut.write_bytes(cut.read_bytes()[:100])
+    next(out.glob("artifacts/forge_batch*")).write_bytes(b"PK")
+    mine = [out / "notes.txt", out / "figures/mine.png", cut.parent.parent / "step-notes.txt"]
+    for path in mine:
+        path.write_text("mine")
+
+    assert amm_jax.run_audit(small(), out) == small_run[1]
+    said = capsys.readouterr().err
+    assert f"{flipped.parent} is damaged" in said and "Training 2 of 5" in said
+    assert all(path.read_text() == "mine" for path in mine)
+
+
+def test_a_second_run_in_the_folder_is_refused(tmp_path):
+    with RunFolder.create(tmp_path).lock(), pytest.raises(amm_jax.InputError, match="Another run"):
+        amm_jax.run_audit(small(), tmp_path, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("amm-jax.json", "format 2.*Upgrade"), ("results.json", "did not write")]
+)
+def test_a_newer_or_a_foreign_folder_is_left_alone(tmp_path, name, message):
+    (tmp_path / name).write_text('{"format": 2}')
+    with pytest.raises(amm_jax.InputError, match=message):
+        amm_jax.run_audit(small(), tmp_path, progress=False)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_bucket_s_path_is_kept_and_needs_no_lock():
+    folder = RunFolder(epath.Path("gs://bucket/sweep/cells/a"), levels_up=2)
+    with folder.lock():
+        assert str(folder.shared) == "gs://bucket/sweep" and not folder.is_local

@@ -1,0 +1,90 @@
+"""Runs the code of the guides as it stands in docs/."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torchvision_like
+from conftest import auc_of
+from PIL import Image
+from typer.testing import CliRunner
+
+import amm_jax
+from amm_jax.cli import app
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    """A block that opens with a file's name is saved, and any other is run."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(page):
+        names = {"__name__": __name__}
+        for language, code in re.findall(
+            r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL
+        ):
+            if named := re.match(r"# (\w+\.\w+)\n", code):
+                Path(named[1]).write_text(code)
+            elif language == "sh":
+                assert (
+                    CliRunner().invoke(app, shlex.split(code)[1:], catch_exceptions=False).exit_code
+                    == 0
+                )
+            elif "import torch" not in code or "torch" in sys.modules:
+                exec(code, names)
+        return json.loads(Path("run/results.json").read_text()), names
+
+    return run
+
+
+def test_audit_your_own_model(follow, rng):
+    state, _ = torchvision_like.resnet("resnet18", np.zeros((1, 3, 8, 8)), classes=2)
+    try:
+        import torch
+
+        torch.save({name: torch.tensor(value) for name, value in state.items()}, "model.pt")
+    except ImportError:  # the result of the guide's two lines
+        safetensors.numpy.save_file(state, "model.safetensors")
+    for i in range(24):
+        folder = Path(("members", "non_members")[i % 2], ("cat", "dog")[i // 2 % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).save(folder / f"{i}.png")
+
+    results, names = follow("own-model.md")
+    assert auc_of(results, "loss", "mfa") < auc_of(results, "loss")
+    assert amm_jax.load_config("shadows.toml").target == amm_jax.load_config("audit.toml").target
+    assert names["results"]["models"][0]["test_accuracy"] > 0.9
+
+
+def test_add_your_own_attack(follow):
+    results, _ = follow("own-attack.md")
+    assert auc_of(results, "gap") == auc_of(results, "gap_again") > 0.55
+    assert auc_of(results, "loss", "true_logit") < auc_of(results, "loss")
+    assert all(
+        name in Path("run/report.html").read_text()
+        for name in ("AR-gap", "true_logit", "steadiness")
+    )
+
+    Path("mine.py").write_text(
+        Path("mine.py")
+        .read_text()
+        .replace("return -jnp", "return jnp")
+        .replace("return predict(image[", "return -predict(image[")
+    )
+    edited = amm_jax.run_audit("mine.toml", "run", progress=False)
+    assert auc_of(edited, "steadiness", "mfa") == pytest.approx(
+        1 - auc_of(results, "steadiness", "mfa")
+    )
+    assert auc_of(edited, "loss", "true_logit") > auc_of(results, "loss")
+
+
+def test_score_signals_from_another_framework(follow):
+    assert auc_of(follow("signals.md")[0], "lira_online") > 0.55

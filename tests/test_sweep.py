@@ -1,0 +1,76 @@
+import csv
+
+import numpy as np
+import pytest
+from conftest import auc_of
+
+import amm_jax
+from amm_jax.config import reading
+from amm_jax.pipeline import sweep
+from amm_jax.pipeline.extensions import Extensions
+from amm_jax.pipeline.plan import make_plan
+
+
+def test_a_grid_shares_models_and_goes_on_past_a_failed_cell(small_file, small_run, tmp_path):
+    (tmp_path / "sweep.toml").write_text(
+        f"base = '{small_file}'\n[grid]\nseed = [0, 1]\nshadows.count = [2, 4, 5]\n[show]\nscores = ['ar_rmia', 'rmia']\n"
+    )
+    out = tmp_path / "out"
+    found = amm_jax.run_sweep(tmp_path / "sweep.toml", out, progress=False)
+    assert len(found["failed"]) == 2
+    assert all(
+        "count=2" in name and "needs 4 shadows" in why for name, why in found["failed"].items()
+    )
+    assert len(list(out.glob("checkpoints/*"))) == 2 * (1 + 5)
+
+    with (out / "sweep.csv").open() as file:
+        rows = [
+            row
+            for row in csv.DictReader(file)
+            if (row["score"], row["against"], row["shadows.count"]) == ("rmia", "mfa", "4")
+        ]
+    aucs = [float(row["auc"]) for row in rows]
+    assert aucs[0] == auc_of(small_run[1], "rmia", "mfa")
+    assert f"{np.mean(aucs):.3f} ± {np.std(aucs, ddof=1):.3f}" in (out / "tables.md").read_text()
+    assert rf"{np.mean(aucs):.3f} $\pm$" in (out / "tables.tex").read_text()
+    assert (out / "figures/ar_rmia.pdf").read_bytes().startswith(b"%PDF")
+
+    stored = {
+        path: path.stat().st_mtime_ns
+        for path in (*out.glob("checkpoints/*/*"), *out.glob("artifacts/*"))
+    }
+    again = amm_jax.run_sweep(
+        tmp_path / "sweep.toml", out, ["shadows.count=4", "seed=0"], progress=False
+    )
+    assert again["rows"][0]["auc"] == found["rows"][0]["auc"]
+    assert stored == {
+        path: path.stat().st_mtime_ns
+        for path in (*out.glob("checkpoints/*/*"), *out.glob("artifacts/*"))
+    }
+
+
+@pytest.mark.parametrize("name", reading.presets(reading.PRESETS / "sweeps"))
+def test_every_cell_of_the_paper_s_sweeps_can_be_planned(name, tmp_path, monkeypatch):
+    planned = []
+
+    def plan_only(config, *_, **__):
+        planned.append(make_plan(config, Extensions()))
+        return {"metrics": [], "variants": []}
+
+    monkeypatch.setattr(sweep, "audit_cell", plan_only)
+    assert amm_jax.run_sweep(name, tmp_path, progress=False)["failed"] == {}
+    assert planned
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed = 1", r"under \[set\]"),
+        ("base = 'digits'\n[grid]\nseed = 1", "must list"),
+        ("base = 'digits'\n[grid]\nsede = [1]", "Did you mean seed"),
+    ],
+)
+def test_bad_sweeps(tmp_path, text, message):
+    (tmp_path / "sweep.toml").write_text(text)
+    with pytest.raises(amm_jax.InputError, match=message):
+        amm_jax.run_sweep(tmp_path / "sweep.toml", tmp_path / "out")
