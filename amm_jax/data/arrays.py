@@ -48,10 +48,8 @@ def as_images(
     """8-bit, channels last, without alpha; and a note if that changed any pixel."""
     shape = array.shape
     array = array[..., None] if array.ndim == 3 else array
-    if (
-        array.ndim != 4
-        or ((array.shape[1] in _CHANNELS) == (array.shape[3] in _CHANNELS)
-        and len(shape) == 4)
+    if array.ndim != 4 or (
+        (array.shape[1] in _CHANNELS) == (array.shape[3] in _CHANNELS) and len(shape) == 4
     ):
         raise InputError(
             f"{source}: cannot tell the axes of images of shape {shape}. Give [n, h, w], [n, h, w, c] or [n, c, h, w], with 1, 3 or 4 channels."

@@ -107,11 +107,8 @@ def _validated(arrays: dict[str, np.ndarray], source: Path) -> SignalFile:
             f"{source}: is_member is the same for every record, so there is nothing to compare. Leave it out to get the scores alone."
         )
     for k in range(models):
-        if (
-            np.array_equal(shadows[k], target)
-            or (is_member is not None
-            and count >= 32
-            and np.ptp(1 * (in_mask[k] == is_member)) == 0)
+        if np.array_equal(shadows[k], target) or (
+            is_member is not None and count >= 32 and np.ptp(1 * (in_mask[k] == is_member)) == 0
         ):
             raise InputError(
                 f"{source}: shadow {k} is the target, or trained on its members or their complement, which gives the answers away. Leave it out."

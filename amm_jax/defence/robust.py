@@ -5,7 +5,6 @@ forger can shift least. The detector sees all the answers. It can only subtract,
 most honest images alone, so a forger gains nothing by looking more genuine than they do.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,8 +20,10 @@ from amm_jax.defence.classifier import Classifier
 from amm_jax.defence.probes import Answers
 
 NAMES = ("robust", "robust_logits")
-_UNPENALISED = float(os.environ.get("UNP", 0.9))  # the share of members
+_UNPENALISED = 0.95  # the share of members
 _MOVED_HANDICAP = 0.02  # of honest AUC, given up because moves are harder to forge
+_PLATEAU_TOP = 0.85  # the share of members at or under it
+_PLATEAU_COST = 0.02  # of honest AUC at most, and only out of a lead over the plain attack
 _EVIDENCE_FEATURES = 4
 
 
@@ -32,10 +33,11 @@ class Parameters(NamedTuple):
     threshold: Float[ArrayLike, ""]
     moved: Bool[ArrayLike, ""]  # whether the evidence is read under the moves
     gradients: Bool[ArrayLike, ""]  # whether the detector sees the imprint
+    plateau: Float[ArrayLike, " 2"]  # scores in this range count as equal
 
 
 _LEAF: Any = 0
-STRUCTURE = Parameters(classifier.STRUCTURE, classifier.STRUCTURE, _LEAF, _LEAF, _LEAF)
+STRUCTURE = Parameters(classifier.STRUCTURE, classifier.STRUCTURE, *[_LEAF] * 4)
 
 
 def _features(
@@ -45,7 +47,7 @@ def _features(
     target, reference, denoised, imprint = map(jnp.asarray, answers)
     own, others = (jnp.where(moved, margins[1], margins[0]) for margins in (target, reference))
     ratio = jnp.arcsinh(100 * offline_log_ratio(own, others, 0.3))
-    brittleness = [jnp.diff(target), jnp.diff(target - reference), target - denoised]
+    brittleness = [jnp.diff(target), target - denoised]
     return jnp.concatenate(
         [jnp.stack([ratio, own, others, own - others]), *brittleness, gradients * imprint.ravel()]
     )
@@ -61,8 +63,26 @@ def _parts(parameters: Parameters, answers: Answers) -> tuple[Float[Array, ""], 
     return evidence, -classifier.log_odds(parameters.detector, features) - parameters.threshold
 
 
+def _levelled(values: Any, plateau: Any) -> Any:
+    return values.clip(max=plateau[0]) + (values - plateau[1]).clip(min=0)
+
+
+def _plateau(members: np.ndarray, honest: np.ndarray, least_auc: float) -> Float[np.ndarray, " 2"]:
+    """In the middle of the range a forger can outdo most members, and a tie is better than that.
+
+    The plateau reaches down as far as it can while the honest AUC stays at `least_auc`.
+    """
+    levels = np.quantile(members, np.linspace(_PLATEAU_TOP, 0.15, 15)).astype(np.float32)
+    plateau = levels[[0, 0]]
+    for wider in (np.array([level, levels[0]]) for level in levels[1:]):
+        if metrics.auc(_levelled(members, wider), _levelled(honest, wider)) < least_auc:
+            break
+        plateau = wider
+    return plateau
+
+
 def smooth_score(parameters: Parameters, answers: Answers) -> Float[Array, ""]:
-    """One record's score with its corner rounded, for a forger to ascend."""
+    """One record's score without its plateau and its corner, for a forger to ascend."""
     evidence, suspicion = _parts(parameters, answers)
     return evidence - jax.nn.softplus(4 * suspicion) / 4
 
@@ -74,7 +94,7 @@ def scores(
     """The robust score, and its detector's. Both are higher for a genuine member."""
     with jax.default_matmul_precision("highest"):
         evidence, suspicion = jax.vmap(_parts, (None, 0))(parameters, answers)
-    return evidence - jax.nn.relu(suspicion), -suspicion
+    return _levelled(evidence - jax.nn.relu(suspicion), parameters.plateau), -suspicion
 
 
 def concatenate(sets: Sequence[Any]) -> Answers:
@@ -110,6 +130,10 @@ def fit(
     detector = classifier.fit(
         seed, [(ins, 0.7), (outs, 0.3)], [(fakes, 0.4), (aims, 0.4), (unseen, 0.2)]
     )
-    parameters = Parameters(evidence, detector, np.float32(0), np.bool_(moved), np.bool_(gradients))
-    suspicion = -np.asarray(scores(parameters, members)[1])
-    return parameters._replace(threshold=np.float32(np.quantile(suspicion, _UNPENALISED)))
+    flags = np.bool_(moved), np.bool_(gradients)
+    parameters = Parameters(evidence, detector, np.float32(0), *flags, np.zeros(2, np.float32))
+    suspicion = -np.asarray(scores(parameters, everything)[1])[: len(ins)]
+    parameters = parameters._replace(threshold=np.float32(np.quantile(suspicion, _UNPENALISED)))
+    high, low, *_ = np.split(np.asarray(scores(parameters, everything)[0]), ends)
+    least_auc = max(metrics.auc(high, low) - _PLATEAU_COST, still_auc + 0.01)
+    return parameters._replace(plateau=_plateau(high, low, least_auc))

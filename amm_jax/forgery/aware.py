@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from amm_jax.attacks.scores import offline_log_ratio
@@ -29,7 +30,8 @@ FAMILY_OF = {
     "rmia": "ratio",
     "rmia_online": "ratio",
 }
-_MARGIN_MEMORY, _SLOPE_MEMORY = 0.6, 0.85
+_MARGIN_MEMORY, _SLOPE_MEMORY = 0.7, 0.85
+_IMPRINT_SLOPE = 0.25  # in full, its steep gradient would set the sign of every pixel's step
 
 
 class Aim(NamedTuple):
@@ -48,9 +50,9 @@ def attack_score(knowledge: Knowledge, image: Image, step: Step) -> Value:
     aim: Aim = knowledge.score
     # One backward pass gives both the slope and the norm; a ReLU network's norm is locally flat.
     value, slope = jax.value_and_grad(example_margin, 1)(
-        knowledge.target, jax.lax.stop_gradient(image), step.label
+        knowledge.target, stop_gradient(image), step.label
     )
-    value += jnp.vdot(slope, image - jax.lax.stop_gradient(image))
+    value = _valued(value, jnp.vdot(slope, image))
     out = jnp.mean(
         jnp.stack([example_margin(shadow, image, step.label) for shadow in knowledge.shadows])
     )
@@ -70,69 +72,58 @@ def attack_score(knowledge: Knowledge, image: Image, step: Step) -> Value:
 
 
 class Memory(NamedTuple):
-    """Running means, over the forger's own random moves, of the answers and of the gradient."""
+    """Running means over the forger's own random moves."""
 
-    answers: Answers
+    margins: Float[Array, " 2"]  # of the target, and of the reference
     slope: Image
 
 
-def _linearised(
-    predict: Predict,
-    images: Float[Array, "k h w c"],
-    moves: probes.Moves,
-    shift: int,
-    label: Int[Array, ""],
-) -> tuple[Float[Array, " k"], Float[Array, "k h w c"]]:
-    """Margins that are right to first order in `images`, and their slopes, from one small loop."""
-    fixed = jax.lax.stop_gradient(images)
-    values, slopes = jax.lax.map(
-        lambda pair: jax.value_and_grad(probes.moved_margin)(
-            pair[0], predict, label, pair[1], shift
-        ),
-        (fixed, moves),
-    )
-    return values + (slopes * (images - fixed)).sum((1, 2, 3)), slopes
-
-
 def _blank(knowledge: Knowledge, image: Image, label: Int[Array, ""], key: PRNGKeyArray) -> Memory:
-    return Memory(Answers(*[jnp.zeros(2)] * 3, jnp.zeros((2, 2))), jnp.zeros_like(image))
+    return Memory(jnp.zeros(2), jnp.zeros_like(image))
+
+
+def _valued(value: Array, slope_of: Array) -> Array:
+    """Equal to `value`, with the gradient of `slope_of`."""
+    return stop_gradient(value) + slope_of - stop_gradient(slope_of)
 
 
 def robust_score(knowledge: Knowledge, image: Image, step: Step) -> tuple[Float[Array, ""], Memory]:
     """The score's slope at a running mean of the answers, times this draw's slope in the pixels."""
+    parameters: robust.Parameters = knowledge.score
     flip, offset = draw(step.key, 1, knowledge.flip, knowledge.shift)
     moves = probes.Moves(jnp.append(False, flip), jnp.vstack([jnp.zeros((1, 2), int), offset]))
-    detail, both = probes.faint_detail(image), jnp.stack([image, image])
-    twice = jax.tree.map(lambda x: jnp.concatenate([x, x]), moves)
-    images = jnp.concatenate([both, both - detail[-1:]])
-    target, slopes = _linearised(knowledge.target, images, twice, knowledge.shift, step.label)
-    references = [
-        _linearised(shadow, both, moves, knowledge.shift, step.label)[0]
-        for shadow in knowledge.shadows
-    ]
 
-    def mean(old: Array, new: Array, memory: ArrayLike) -> Array:
+    def ask(predict: Predict, at: Image, one: probes.Moves) -> Float[Array, ""]:
+        return probes.moved_margin(at, predict, step.label, one, knowledge.shift)
+
+    def mean(old: Array, new: Array, memory: float) -> Array:
         keep = jnp.minimum(memory, step.index / (step.index + 1))
-        return (
-            keep * old + (1 - keep) * jax.lax.stop_gradient(new) + new - jax.lax.stop_gradient(new)
-        )
+        return _valued(keep * old + (1 - keep) * new, new)
 
-    slope = mean(step.memory.slope, slopes[1], _SLOPE_MEMORY)
-    drawn = (target[:2], jnp.stack(references).mean(0), target[2:])
-    margins = (
-        mean(old, new, jnp.array([0, _MARGIN_MEMORY]))
-        for old, new in zip(step.memory.answers, drawn, strict=False)
+    ask_target = jax.value_and_grad(ask, argnums=1)
+    values, slopes = jax.lax.map(
+        lambda one: ask_target(knowledge.target, stop_gradient(image), one), moves
     )
-    answers = Answers(*margins, probes.imprint(detail, jnp.stack([slopes[0], slope])))
-    return robust.smooth_score(knowledge.score, answers), Memory(answers, slope)
+    still, moved = _valued(values, (slopes * image[None]).sum((1, 2, 3)))
+    read = jax.tree.map(lambda pair: jnp.where(parameters.moved, pair[1], pair[0]), moves)
+    reference = jnp.stack([ask(shadow, image, read) for shadow in knowledge.shadows]).mean()
+    margins = mean(step.memory.margins, jnp.stack([moved, reference]), _MARGIN_MEMORY)
+    slope = mean(step.memory.slope, slopes[1], _SLOPE_MEMORY)
+
+    target, slopes, detail = (
+        jnp.stack([still, margins[0]]),
+        jnp.stack([slopes[0], slope]),
+        probes.faint_detail(image),
+    )
+    imprint = probes.imprint(detail, slopes)
+    denoised = target - (slopes * detail[-1:]).sum((1, 2, 3))  # the detail is a level at most
+    answers = Answers(
+        target, jnp.full(2, margins[1]), denoised, _valued(imprint, _IMPRINT_SLOPE * imprint)
+    )
+    return robust.smooth_score(parameters, answers), Memory(margins, slope)
 
 
 AT_ATTACK = Forger(
     Ascent(attack_score), step_size=0.5, momentum=0.5, steps=lambda steps: steps // 5
 )
-AT_ROBUST = Forger(
-    Ascent(robust_score, remember=_blank),
-    step_size=0.5,
-    momentum=0.8,
-    steps=lambda steps: 2 * steps // 5,
-)
+AT_ROBUST = Forger(Ascent(robust_score, remember=_blank), step_size=0.35, momentum=0.85)
