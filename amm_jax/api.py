@@ -1,4 +1,4 @@
-"""Forging and signals for any `predict`, on arrays of any length, across this host's devices."""
+"""Forging and signals for any `predict`, on arrays of any length, across all the devices."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -39,7 +39,8 @@ def _checked(
         chex.assert_type(labels, int if labels.dtype.kind != "u" else labels.dtype)
     except AssertionError as error:
         raise InputError(
-            f"Give images [n, height, width, channels] and n integer labels, not {images.shape} and {labels.dtype} {labels.shape}."
+            f"Give images [n, height, width, channels] and n integer labels, not {images.shape} "
+            f"and {labels.dtype} {labels.shape}."
         ) from error
     if precision not in ("float32", "bfloat16"):
         raise InputError(f"The precision is float32 or bfloat16, not {precision!r}.")
@@ -51,12 +52,14 @@ def _checked(
             images.dtype.kind == "f" and images.min() >= -1e-6 and images.max() <= 1 + 1e-6
         ):
             raise InputError(
-                f"Pixels must be uint8, or floats in [0, 1] before any normalisation. These are {images.dtype} from {images.min()} to {images.max()}."
+                "Pixels must be uint8, or floats in [0, 1] before any normalisation. These are "
+                f"{images.dtype} from {images.min()} to {images.max()}."
             )
         classes = count_outputs(predict, images.shape[1:])
         if labels.min() < 0 or labels.max() >= classes:
             raise InputError(
-                f"The labels run from {labels.min()} to {labels.max()}, and the model's classes from 0 to {classes - 1}."
+                f"The labels run from {labels.min()} to {labels.max()}, and the model's classes "
+                f"from 0 to {classes - 1}."
             )
     return (
         predict,
@@ -147,7 +150,9 @@ def forge(
     )
     if base is not None and base not in forgers.FORGERS:
         raise InputError(
-            f"There is no forger {method!r} for a lone model. Choose from {', '.join([*forgers.FORGERS, *forgers.MATCHED])}. score_aware needs an audit: use forge_images."
+            f"There is no forger {method!r} for a lone model. Choose from "
+            f"{', '.join([*forgers.FORGERS, *forgers.MATCHED])}. score_aware needs an audit: use "
+            "forge_images."
         )
     if members is None and (over_views is not None or method == "adaptive"):
         raise InputError(f"{method} imitates members: give members=(images, labels).")
@@ -171,7 +176,8 @@ def forge(
     )
     if not is_traced(finite) and not finite.all():
         raise InputError(
-            f"The gradient for image {int(finite.argmin())} is not finite. Check the model and the objective."
+            f"The gradient for image {int(finite.argmin())} is not finite. Check the model and "
+            "the objective."
         )
     if over_views is not None:
         forged = _over(

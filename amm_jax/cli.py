@@ -49,7 +49,9 @@ def _supervise() -> None:
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if code not in (0, 2):
             print(
-                "Error: this host stopped early. If the lines above say that a task died or a connection closed, another host was lost. Finished work is kept: start the same command again.",
+                "Error: this host stopped early. If the lines above say that a task died or a "
+                "connection closed, another host was lost. Finished work is kept: start the same "
+                "command again.",
                 file=sys.stderr,
             )
         sys.exit(code if code in (0, 2) else 1)
@@ -212,11 +214,15 @@ def verify(
     for verdict, count in found["counts"].items():
         print(f"{count:7d}  {verdict}")
     print(
-        f"\nThe false-positive rate of {100 * fpr:g}% holds for honest non-members and, up to {found['epsilon'] * 255:.3g}/255, for these forgers: "
+        f"\nThe false-positive rate of {100 * fpr:g}% holds for honest non-members and, up to "
+        f"{found['epsilon'] * 255:.3g}/255, for these forgers: "
         f"{', '.join(found['holds_against']) or 'none, since the audit ran none'}.\n"
-        f"At that rate {found['tpr']:.1%} of true members show evidence, so 'no evidence' does not mean 'not a member'.\n"
-        f"If all {len(found['claims'])} claims were false, up to {found['expected_by_chance']:.3g} would be expected to pass. "
-        f"For the batch as a whole use q_value: {found['discoveries']} pass at a false discovery rate of 5%.\n"
+        f"At that rate {found['tpr']:.1%} of true members show evidence, so 'no evidence' does "
+        "not mean 'not a member'.\n"
+        f"If all {len(found['claims'])} claims were false, up to "
+        f"{found['expected_by_chance']:.3g} would be expected to pass. "
+        f"For the batch as a whole use q_value: {found['discoveries']} pass at a false discovery "
+        "rate of 5%.\n"
         f"Verdicts: {os.path.join(out, 'verdicts.csv')}"
     )
 

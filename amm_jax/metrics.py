@@ -29,7 +29,7 @@ def auc(positives: Scores, negatives: Scores) -> float:
 
 
 def auc_interval(positives: Scores, negatives: Scores) -> tuple[float, float]:
-    """95%, by DeLong's variance on the logit scale. It covers the draw of records, not of models."""
+    """95%, by DeLong's variance on the logit scale. It covers the draw of records only."""
     wins, losses = _share_below(positives, negatives), _share_below(negatives, positives)
     area, fewest = wins.mean(), min(len(positives), len(negatives))
     variance = (

@@ -46,7 +46,7 @@ def margins(predict: Predict, images: Array, labels: Int[Array, " b"]) -> Float[
 def example_gradient_norm(
     predict: Predict, image: Float[Array, "h w c"], label: Int[Array, ""], ord: float = 1
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The margin, and the log norm of the loss's input gradient -sigmoid(-margin) * grad(margin)."""
+    """The margin, and the log norm of the loss's gradient, -sigmoid(-margin) * grad(margin)."""
     value, gradient = jax.value_and_grad(example_margin, argnums=1)(predict, image, label)
     norm = jnp.maximum(jnp.linalg.norm(gradient.ravel(), ord), jnp.finfo(gradient.dtype).tiny)
     return value, jax.nn.log_sigmoid(-value) + jnp.log(norm)

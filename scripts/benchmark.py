@@ -112,7 +112,7 @@ def train_models(
     count: int,
     precision: str = "float32",
 ) -> State:
-    """The audit's own training path, from initialisation to weights on the host, without the disk."""
+    """The audit's training path, from initialisation to weights on the host, without the disk."""
     trainer = Trainer(
         with_precision(model.architecture, precision),
         recipe,
@@ -395,7 +395,7 @@ def attacks(_: dict[str, Any]) -> None:
 
 
 def peak_memory() -> int:
-    """In MB. Linux keeps ru_maxrss across exec, so its own high-water mark is read where there is one."""
+    """In MB. On Linux ru_maxrss would count the parent process's too."""
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 2**20
     with open("/proc/self/status") as status:
@@ -422,7 +422,8 @@ def main() -> None:
 
     if (DEVICE == "cpu") != (jax.default_backend() == "cpu"):
         sys.exit(
-            f"PyTorch would run on {DEVICE} and JAX on {jax.default_backend()}. Install builds for the same device."
+            f"PyTorch would run on {DEVICE} and JAX on {jax.default_backend()}. Install builds "
+            "for the same device."
         )
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     styles = {"authors": Style(False), "float32": Style(True)}
@@ -432,13 +433,15 @@ def main() -> None:
     if options.compile:
         styles["compiled"] = Style(True, compiled=True)
     print(
-        f"{devices.describe()}, torch {torch.__version__}; XLA's float32 matrix rate: {matrix_rate() / 1e9:.0f} GFLOP/s"
+        f"{devices.describe()}, torch {torch.__version__}; XLA's float32 matrix rate: "
+        f"{matrix_rate() / 1e9:.0f} GFLOP/s"
     )
     for name in options.only:
         parts[name](styles)
     on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     gpu = (
-        f"; on the GPU, JAX {on_device >> 20} MB and PyTorch {torch.cuda.max_memory_allocated() >> 20} MB"
+        f"; on the GPU, JAX {on_device >> 20} MB and PyTorch "
+        f"{torch.cuda.max_memory_allocated() >> 20} MB"
         if on_device
         else ""
     )

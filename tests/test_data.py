@@ -130,13 +130,13 @@ def test_class_numbers_are_never_guessed(tmp_path):
     assert load(some, classes=["dog", "cat", "bébé"], outputs=3).labels.tolist() == [2, 2, 0, 0]
     with pytest.raises(InputError, match="2 classes and the model has 3"):
         load(some, outputs=3)
-    with pytest.raises(InputError, match="'dog' of dog/2.png is not one of"):
+    with pytest.raises(InputError, match=r"'dog' of dog/2\.png is not one of"):
         load(some, classes=["bébé", "cat"])
     numbered = write_folder(tmp_path / "numbered", classes=("10", "2"))
     assert load(numbered, outputs=11).labels.tolist() == [10, 10, 2, 2]
     with pytest.raises(InputError, match="as torchvision does"):
         load(numbered, outputs=2)
-    with pytest.raises(InputError, match="label 10 of 10/0.png is beyond"):
+    with pytest.raises(InputError, match=r"label 10 of 10/0\.png is beyond"):
         load(numbered, outputs=5)
 
 

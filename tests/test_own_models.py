@@ -141,9 +141,11 @@ def test_shadows_unlike_the_target_are_warned_of(given):
     assert any("shadows differ from the target" in warning for warning in results["warnings"])
 
 
-def test_labels_beyond_the_model_and_shadows_without_a_recipe_are_refused(given):
+def test_what_does_not_fit_a_given_target_is_refused(given):
     with pytest.raises(InputError, match=r"add a \[train\]"):
         given({"shadows.count": 4})
+    with pytest.raises(InputError, match="Remove its softmax"):
+        given(target=lambda images: jax.nn.softmax(given.model(images)))
     given.arrays["labels"][7] = 10
     with pytest.raises(InputError, match="label 10 of 7 is beyond"):
         given()

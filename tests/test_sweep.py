@@ -13,7 +13,8 @@ from amm_jax.pipeline.plan import make_plan
 
 def test_a_grid_shares_models_and_goes_on_past_a_failed_cell(small_file, small_run, tmp_path):
     (tmp_path / "sweep.toml").write_text(
-        f"base = '{small_file}'\n[grid]\nseed = [0, 1]\nshadows.count = [2, 4, 5]\n[show]\nscores = ['ar_rmia', 'rmia']\n"
+        f"base = '{small_file}'\n[grid]\nseed = [0, 1]\nshadows.count = [2, 4, 5]\n[show]\nscores "
+        "= ['ar_rmia', 'rmia']\n"
     )
     out = tmp_path / "out"
     found = amm_jax.run_sweep(tmp_path / "sweep.toml", out, progress=False)

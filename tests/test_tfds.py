@@ -20,7 +20,8 @@ from amm_jax.data import labels, sources, decoding
 root = Path(sys.argv[1])
 for name in sys.argv[2:]:
     data = labels.resolve(sources.load(f"tfds:{name}", decoding.Format(), root / "cache"))
-    np.savez(root / name, images=data.images[:], labels=data.labels, ids=data.ids, classes=data.classes)
+    named = {key: getattr(data, key)[:] for key in ('images', 'labels', 'ids', 'classes')}
+    np.savez(root / name, **named)
 """
 
 

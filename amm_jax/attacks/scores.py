@@ -83,7 +83,7 @@ def _gaussian(shadows: Array, chosen: Array, pooled: Float[ArrayLike, ""]) -> tu
 
 @jax.jit
 def lira_online(signals: Signals, spreads: Spreads | None = None) -> Float[Array, " n"]:
-    """The log likelihood ratio of IN to OUT Gaussians, averaged over views (Carlini et al. 2022)."""
+    """The log ratio of the IN to the OUT Gaussian, averaged over views (Carlini et al. 2022)."""
     target, shadows, in_mask, _, _ = _with_views(signals)
     spread_in, spread_out = spreads or pooled_spreads(signals)
     log_density = jax.scipy.stats.norm.logpdf
@@ -102,7 +102,7 @@ def lira_offline(signals: Signals, spreads: Spreads | None = None) -> Float[Arra
 def _mean_margin(
     shadows: Float[Array, "m n v"], weights: Float[Array, "#m #n 1"]
 ) -> Float[Array, "n v"]:
-    """The logit of the shadows' weighted mean probability, which keeps its precision at both ends."""
+    """The logit of the shadows' weighted mean probability, precise at both ends."""
     right, wrong = ((weights * jax.nn.sigmoid(sign * shadows)).sum(0) for sign in (1, -1))
     return jnp.log(jnp.maximum(right, _TINY)) - jnp.log(jnp.maximum(wrong, _TINY))
 

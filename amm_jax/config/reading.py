@@ -36,7 +36,8 @@ def read_toml(source: str | os.PathLike[str], folder: Path = PRESETS) -> tuple[T
     path = folder / f"{path}.toml" if is_preset else path
     if not path.is_file():
         raise InputError(
-            f"{source} is neither a file nor a preset. The presets are {', '.join(presets(folder))}."
+            f"{source} is neither a file nor a preset. The presets are "
+            f"{', '.join(presets(folder))}."
         )
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, the limit for a config.")
@@ -46,7 +47,8 @@ def read_toml(source: str | os.PathLike[str], folder: Path = PRESETS) -> tuple[T
         ), Path.cwd() if is_preset else path.parent
     except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise InputError(
-            f"Cannot read {path} as TOML in UTF-8: {error}. Text goes in quotes, and Windows paths in single quotes."
+            f"Cannot read {path} as TOML in UTF-8: {error}. Text goes in quotes, and Windows "
+            "paths in single quotes."
         ) from error
 
 
@@ -110,7 +112,7 @@ def anchored(flat: Table, folder: Path) -> Table:
 
 
 def merged(flat: Table, changes: Table) -> Table:
-    """`changes` over `flat`. Given sides replace a source and its split, and the other way round."""
+    """`changes` over `flat`. Given sides replace a source and its split, and vice versa."""
     replaced: tuple[str, ...] = ()
     if "data.members" in changes:
         replaced = ("data.source", "data.train_size")

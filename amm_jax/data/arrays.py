@@ -43,7 +43,7 @@ def open_npz(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
 
 
 def as_images(
-    array: np.ndarray, source: object
+    array: np.ndarray, source: Path
 ) -> tuple[UInt8[np.ndarray, "n h w c"], tuple[str, ...]]:
     """8-bit, channels last, without alpha; and a note if that changed any pixel."""
     shape = array.shape
@@ -52,14 +52,16 @@ def as_images(
         (array.shape[1] in _CHANNELS) == (array.shape[3] in _CHANNELS) and len(shape) == 4
     ):
         raise InputError(
-            f"{source}: cannot tell the axes of images of shape {shape}. Give [n, h, w], [n, h, w, c] or [n, c, h, w], with 1, 3 or 4 channels."
+            f"{source}: cannot tell the axes of images of shape {shape}. Give [n, h, w], [n, h, "
+            "w, c] or [n, c, h, w], with 1, 3 or 4 channels."
         )
     check_count(len(array), source)
     array = (array if array.shape[3] in _CHANNELS else array.transpose(0, 2, 3, 1))[..., :3]
     check_size(*array.shape[1:3], source)
     if array.dtype.kind not in "uif":
         raise InputError(
-            f"{source}: images of type {array.dtype} are no pixels. Give uint8, or floats in [0, 1]."
+            f"{source}: images of type {array.dtype} are no pixels. Give uint8, or floats in [0, "
+            "1]."
         )
     if array.dtype == np.uint8:
         return array, ()
@@ -71,12 +73,13 @@ def as_images(
     )
     if low < -1e-6 or high > top + 1e-6:
         raise InputError(
-            f"{source}: {array.dtype} pixels run from {low:g} to {high:g}, outside [0, {top}]. Give uint8, or floats in [0, 1] before any normalisation."
+            f"{source}: {array.dtype} pixels run from {low:g} to {high:g}, outside [0, {top}]. "
+            "Give uint8, or floats in [0, 1] before any normalisation."
         )
     levels = array.astype(np.float32) * np.float32(255 / top)
     pixels = np.rint(levels).astype(np.uint8)
     exact = np.abs(levels - pixels).max() < 0.07  # float16 holds a level no better
-    return pixels, () if exact else (f"The pixels of {source} were rounded to 8 bits.",)
+    return pixels, () if exact else (f"The pixels of {source.name} were rounded to 8 bits.",)
 
 
 def as_labels(array: np.ndarray, source: object) -> np.ndarray:
@@ -86,7 +89,8 @@ def as_labels(array: np.ndarray, source: object) -> np.ndarray:
             np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()
         ):
             raise InputError(
-                f"{source}: labels of shape {array.shape} are not one-hot. Give one class for each image."
+                f"{source}: labels of shape {array.shape} are not one-hot. Give one class for "
+                "each image."
             )
         return array.argmax(1)
     if array.ndim not in (1, 2):
@@ -97,7 +101,8 @@ def as_labels(array: np.ndarray, source: object) -> np.ndarray:
     bad = ~np.isfinite(array) | (array < 0) | (array != np.floor(array))
     if bad.any():
         raise InputError(
-            f"{source}: the label {array[bad.argmax()]} of record {bad.argmax()} is no class number (0, 1, 2, ...)."
+            f"{source}: the label {array[bad.argmax()]} of record {bad.argmax()} is no class "
+            "number (0, 1, 2, ...)."
         )
     return array.astype(np.int64)
 
@@ -134,7 +139,8 @@ def read_npz(path: Path) -> Dataset:
         ]
         if not found or len({prefix for prefix, *_ in found}) < len(found):
             raise InputError(
-                f"{path} holds {', '.join(arrays)}. It needs one pair of arrays named images and labels."
+                f"{path} holds {', '.join(arrays)}. It needs one pair of arrays named images and "
+                "labels."
             )
         images, labels, ids, notes = [], [], [], []
         for prefix, image_key, label_key in found:
@@ -145,7 +151,8 @@ def read_npz(path: Path) -> Dataset:
             ids.extend(f"{prefix}{i}" for i in range(len(pixels)))
             if len(pixels) != len(labels[-1]) or pixels.shape[1:] != images[0].shape[1:]:
                 raise InputError(
-                    f"{path}: {image_key} of shape {pixels.shape} does not match its {len(labels[-1])} labels or the other images."
+                    f"{path}: {image_key} of shape {pixels.shape} does not match its "
+                    f"{len(labels[-1])} labels or the other images."
                 )
         is_member = (
             as_flags(arrays[keys["is_member"]], f"is_member in {path}").reshape(-1)

@@ -17,7 +17,7 @@ MAX_CLASSES = 100_000
 
 
 class Rows:
-    """Chosen rows of one or more arrays, read only when asked for: the arrays may be mapped files."""
+    """Chosen rows of one or more arrays, read when asked for: the arrays may be mapped files."""
 
     def __init__(
         self, parts: Sequence[np.ndarray], index: Int[np.ndarray, " n"] | None = None
@@ -57,16 +57,18 @@ class Dataset:
     is_member: Bool[np.ndarray, " n"] | None = None
     classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what was changed or passed over in reading
-    public: bool = False
+    public: bool = False  # whether a report may show its pixels unasked
 
     def __post_init__(self) -> None:
         if not len(self.images) == len(self.labels) == len(self.ids):
             raise InputError(
-                f"There are {len(self.images)} images, {len(self.labels)} labels and {len(self.ids)} ids. The counts must agree."
+                f"There are {len(self.images)} images, {len(self.labels)} labels and "
+                f"{len(self.ids)} ids. The counts must agree."
             )
         if len(set(self.ids)) < len(self.ids):
             raise InputError(
-                f"The id {str(Counter(self.ids).most_common(1)[0][0])!r} stands for more than one record. Give each its own."
+                f"The id {str(Counter(self.ids).most_common(1)[0][0])!r} stands for more than one "
+                "record. Give each its own."
             )
 
     def __len__(self) -> int:
@@ -97,5 +99,6 @@ def check_count(count: int, source: object) -> None:
 def check_size(height: int, width: int, source: object) -> None:
     if max(height, width) > MAX_SIDE or min(height, width) < 2:
         raise InputError(
-            f"{source}: images of {height}x{width} are outside the limit of 2 to {MAX_SIDE} pixels a side. Set data.size."
+            f"{source}: images of {height}x{width} are outside the limit of 2 to {MAX_SIDE} "
+            "pixels a side. Set data.size."
         )

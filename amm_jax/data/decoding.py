@@ -128,7 +128,8 @@ def decode(
     shape = (len(hashes), *size, channels)
     if np.prod(shape) > shutil.disk_usage(cache).free:  # a full disk under a mapped file is a crash
         raise RunError(
-            f"The decoded images need {np.prod(shape) / 2**30:.1f} GiB, and {cache} has less free. Make room, or lower data.size."
+            f"The decoded images need {np.prod(shape) / 2**30:.1f} GiB, and {cache} has less "
+            "free. Make room, or lower data.size."
         )
     partial = cache / f".{uuid.uuid4().hex}.partial"
     try:

@@ -11,6 +11,7 @@ from amm_jax.data.arrays import MAX_NPZ_BYTES, as_images, as_labels
 from amm_jax.data.dataset import Dataset, Rows
 from amm_jax.errors import InputError
 
+_DEBIAN_DATA = "/usr/share/datasets/fashion-mnist"
 _IMAGES = re.compile(r"([^.].*?)[-_.]?images[-.]idx3-ubyte(\.gz)?", re.IGNORECASE)
 
 
@@ -44,8 +45,14 @@ def read_idx(path: Path) -> Dataset:
         labels.append(as_labels(_read(label_file), label_file))
         if len(images[-1]) != len(labels[-1]) or images[-1].shape[1:] != images[0].shape[1:]:
             raise InputError(
-                f"{file} of shape {images[-1].shape} does not match its {len(labels[-1])} labels or the other image files."
+                f"{file} of shape {images[-1].shape} does not match its {len(labels[-1])} labels "
+                "or the other image files."
             )
         part = _IMAGES.sub(r"\1", file.name)
         ids.extend(f"{part}/{i}" for i in range(len(images[-1])))
-    return Dataset(Rows(images), np.concatenate(labels), np.array(ids))
+    return Dataset(
+        Rows(images),
+        np.concatenate(labels),
+        np.array(ids),
+        public=path.is_relative_to(_DEBIAN_DATA),
+    )

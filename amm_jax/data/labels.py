@@ -19,13 +19,16 @@ def _order(names: list[str], outputs: int | None) -> Sequence[str] | None:
     if all(name.isdecimal() for name in names):
         if len(names) == outputs and [int(name) for name in names] != list(range(outputs)):
             raise InputError(
-                f"The classes {', '.join(names[:4])}, ... may be numbered by their names or, as torchvision does, in this order. "
-                f'Set data.classes to "{NUMBERS}", or list the names in the order of the model\'s outputs.'
+                f"The classes {', '.join(names[:4])}, ... may be numbered by their names or, as "
+                "torchvision does, in this order. "
+                f'Set data.classes to "{NUMBERS}", or list the names in the order of the model\'s '
+                "outputs."
             )
         return None
     if len(names) != outputs:
         raise InputError(
-            f"The data has {len(names)} classes and the model has {outputs} outputs. Set data.classes to the names of all its classes, in order."
+            f"The data has {len(names)} classes and the model has {outputs} outputs. Set "
+            "data.classes to the names of all its classes, in order."
         )
     return names
 
@@ -42,7 +45,8 @@ def resolve(
     )
     if listed and (len(set(listed)) < len(listed) or outputs not in (None, len(listed))):
         raise InputError(
-            f"data.classes lists {len(listed)} names, {len(set(listed))} of them distinct. Name each of the model's {outputs or ''} outputs once."
+            f"data.classes lists {len(listed)} names, {len(set(listed))} of them distinct. Name "
+            f"each of the model's {outputs or ''} outputs once."
         )
     if (
         labels.dtype.kind != "U"
@@ -63,18 +67,21 @@ def resolve(
             if name not in numbers:
                 choices = ", ".join(order[:20]) if order else "0, 1, 2, ..."
                 raise InputError(
-                    f"The class {str(name)!r} of {data.ids[labels == name][0]} is not one of the model's: {choices}."
+                    f"The class {str(name)!r} of {data.ids[labels == name][0]} is not one of the "
+                    f"model's: {choices}."
                 )
         labels, known = np.array([numbers[name] for name in names])[inverse], tuple(order or ())
     known = tuple(listed or known)
     count = outputs or len(known) or int(labels.max()) + 1
     if labels.max() >= min(count, MAX_CLASSES):
         raise InputError(
-            f"The label {labels.max()} of {data.ids[labels.argmax()]} is beyond the model's classes, 0 to {min(count, MAX_CLASSES) - 1}."
+            f"The label {labels.max()} of {data.ids[labels.argmax()]} is beyond the model's "
+            f"classes, 0 to {min(count, MAX_CLASSES) - 1}."
         )
     if count < 2:
         raise InputError(
-            "There is only one class. A classifier has at least two: put each in a folder of its own."
+            "There is only one class. A classifier has at least two: put each in a folder of its "
+            "own."
         )
     return dataclasses.replace(
         data,

@@ -61,7 +61,7 @@ def _hidden(name: str) -> bool:
 
 
 def list_folder(root: Path) -> Listing:
-    """`CLASS/**/image`, alone, under parts such as `train/`, or under `members/` and `non_members/`."""
+    """Class folders: alone, under parts such as `train/`, or under `members/`, `non_members/`."""
     found, others, seen = [], [], set()
     for folder, folders, names in os.walk(root, followlinks=True, onerror=_refuse):
         if os.path.realpath(folder) in seen:
@@ -94,17 +94,20 @@ def list_folder(root: Path) -> Listing:
         parts[0].lower() in _PARTS | set(_SIDES) and len(parts) > 2 for parts, _ in found
     ):
         raise InputError(
-            f"{root} mixes parts such as train/ with other folders ({', '.join(sorted(tops))}). Give one part, or move the others away."
+            f"{root} mixes parts such as train/ with other folders ({', '.join(sorted(tops))}). "
+            "Give one part, or move the others away."
         )
     for parts, file in found:
         if len(parts) < depth + 2:
             raise InputError(
-                f"{file} lies in no class folder, so it has no label. Move it into one, or list the images in a CSV file."
+                f"{file} lies in no class folder, so it has no label. Move it into one, or list "
+                "the images in a CSV file."
             )
     is_member = np.array([_SIDES[parts[0].lower()] for parts, _ in found]) if sided else None
     notes = (
         (
-            f"{len(others)} file(s) in {root.name} are no images and were passed over, such as {min(others)}.",
+            f"{len(others)} file(s) in {root.name} are no images and were passed over, such as "
+            f"{min(others)}.",
         )
         if others
         else ()
@@ -132,7 +135,7 @@ def _whole(cell: str) -> str:
 
 
 def _table(path: Path) -> list[tuple[int, dict[str, str]]]:
-    """The rows under the header, with their line numbers. Titles above it and empty rows are none."""
+    """The rows under the header, with their line numbers. Empty rows are passed over."""
     if path.stat().st_size > _MAX_CSV_BYTES:
         raise InputError(f"{path} is over the limit of {_MAX_CSV_BYTES >> 20} MiB.")
     try:
@@ -151,13 +154,15 @@ def _table(path: Path) -> list[tuple[int, dict[str, str]]]:
                 for role, places in columns.items():
                     if len(places) > 1:
                         raise InputError(
-                            f"{path}: the columns {' and '.join(header[i] for i in places)} could each be the {role}. Keep one."
+                            f"{path}: the columns {' and '.join(header[i] for i in places)} could "
+                            f"each be the {role}. Keep one."
                         )
                 rows = []
                 for row in reader:
                     if any(cell.strip() for cell in row[len(header) :]):
                         raise InputError(
-                            f"{path}, line {reader.line_num}: more cells than the header has. Quote cells that hold {delimiter!r}."
+                            f"{path}, line {reader.line_num}: more cells than the header has. "
+                            f"Quote cells that hold {delimiter!r}."
                         )
                     if any(cell.strip() for cell in row):
                         rows.append(
@@ -189,7 +194,8 @@ def list_csv(path: Path) -> Listing:
         file = next((file for file in spellings if os.path.isfile(file)), None)
         if file is None:
             raise InputError(
-                f"{path}, line {line}: there is no file {name!r}. Paths are relative to {path.parent}."
+                f"{path}, line {line}: there is no file {name!r}. Paths are relative to "
+                f"{path.parent}."
             )
         if _word(row["label"]) in ("", "na", "nan", "null") or re.fullmatch(
             r"-\d+|-?\d*[.,]\d+", _whole(row["label"])
@@ -201,7 +207,8 @@ def list_csv(path: Path) -> Listing:
             flag = _MEMBERSHIP.get(re.sub(r"(?<=non)[-_ ]", "", _whole(row["member"]).lower()))
             if flag is None:
                 raise InputError(
-                    f"{path}, line {line}: the membership {row['member']!r} is neither true nor false. Write 1 or 0."
+                    f"{path}, line {line}: the membership {row['member']!r} is neither true nor "
+                    "false. Write 1 or 0."
                 )
             is_member.append(flag)
         files.append(file)

@@ -27,7 +27,8 @@ def _margins(array: np.ndarray, name: str, source: Path) -> np.ndarray:
     bad = ~(np.abs(array) < 1e15)
     if bad.any():
         raise InputError(
-            f"{source}: {name}{np.argwhere(bad)[0].tolist()} is {array[bad][0]}. Compute margins from the logits, not from probabilities."
+            f"{source}: {name}{np.argwhere(bad)[0].tolist()} is {array[bad][0]}. Compute margins "
+            "from the logits, not from probabilities."
         )
     return array.astype(np.float32)
 
@@ -63,7 +64,8 @@ def _validated(arrays: dict[str, np.ndarray], source: Path) -> SignalFile:
     target = values["target"]
     if target.ndim not in (1, 2) or shadows.ndim != target.ndim + 1 or not len(shadows):
         raise InputError(
-            f"{source}: target has shape {target.shape} and shadows {shadows.shape}. They should be [N] and [M, N]."
+            f"{source}: target has shape {target.shape} and shadows {shadows.shape}. They should "
+            "be [N] and [M, N]."
         )
     check_count(len(target), source)
     (count, *views), models = target.shape, len(shadows)
@@ -85,7 +87,8 @@ def _validated(arrays: dict[str, np.ndarray], source: Path) -> SignalFile:
         and max(target.max(), shadows.max()) <= 1
     ):
         raise InputError(
-            f"{source}: all values lie in [0, 1], so they look like probabilities. Give margins: log p - log(1 - p), computed from the logits."
+            f"{source}: all values lie in [0, 1], so they look like probabilities. Give margins: "
+            "log p - log(1 - p), computed from the logits."
         )
 
     ids = as_text(arrays["ids"]) if "ids" in arrays else np.arange(count).astype(str)
@@ -100,18 +103,21 @@ def _validated(arrays: dict[str, np.ndarray], source: Path) -> SignalFile:
             _check_shape(column, name, (count,), source)
     if in_mask.all(0).any():
         raise InputError(
-            f"{source}: the record {ids[in_mask.all(0).argmax()]} has no OUT shadow ({in_mask.all(0).sum()} such in all). Add shadows, or leave those records out."
+            f"{source}: the record {ids[in_mask.all(0).argmax()]} has no OUT shadow "
+            f"({in_mask.all(0).sum()} such in all). Add shadows, or leave those records out."
         )
     if is_member is not None and is_member.all() == is_member.any():
         raise InputError(
-            f"{source}: is_member is the same for every record, so there is nothing to compare. Leave it out to get the scores alone."
+            f"{source}: is_member is the same for every record, so there is nothing to compare. "
+            "Leave it out to get the scores alone."
         )
     for k in range(models):
         if np.array_equal(shadows[k], target) or (
             is_member is not None and count >= 32 and np.ptp(1 * (in_mask[k] == is_member)) == 0
         ):
             raise InputError(
-                f"{source}: shadow {k} is the target, or trained on its members or their complement, which gives the answers away. Leave it out."
+                f"{source}: shadow {k} is the target, or trained on its members or their "
+                "complement, which gives the answers away. Leave it out."
             )
     notes = (f"Not read from {source.name}: {', '.join(unknown)}.",) if unknown else ()
     return SignalFile(
@@ -136,7 +142,8 @@ def _read_lira(root: Path, target_name: str | None) -> SignalFile:
     names = [folder.name for folder in folders]
     if len(folders) < 2 or target_name not in (None, *names):
         raise InputError(
-            f"{root} needs a folder with keep.npy and scores/ for the target and for each shadow. It has: {', '.join(names) or 'none'}."
+            f"{root} needs a folder with keep.npy and scores/ for the target and for each shadow. "
+            f"It has: {', '.join(names) or 'none'}."
         )
     keeps, margins = [], []
     for folder in folders:
@@ -155,7 +162,8 @@ def _read_lira(root: Path, target_name: str | None) -> SignalFile:
     others = [k for k in range(len(names)) if np.ptp(1 * (keeps[k] == keeps[t]))]
     if not others:
         raise InputError(
-            f"{root}: every model trained on the records of {names[t]} or on their complement. Add shadows."
+            f"{root}: every model trained on the records of {names[t]} or on their complement. "
+            "Add shadows."
         )
     stacked = np.stack(margins).reshape(len(names), len(keeps[0]), -1)
     arrays = {
@@ -164,7 +172,10 @@ def _read_lira(root: Path, target_name: str | None) -> SignalFile:
         "in_mask": np.stack(keeps)[others],
         "is_member": keeps[t],
     }
-    note = f"{names[t]} is the target, and {len(others)} of the {len(names) - 1} other models are its shadows."
+    note = (
+        f"{names[t]} is the target, and {len(others)} of the {len(names) - 1} other models are "
+        "its shadows."
+    )
     return _validated(arrays, root)._replace(notes=(note,))
 
 

@@ -51,7 +51,8 @@ def load(source: str, wanted: Format, cache: Path) -> Dataset:
     path = Path(source)
     if not path.exists():
         raise InputError(
-            f"There is no data at {path}. Give digits, tfds:NAME, or the path of an image folder, a CSV list, an .npz file or IDX files."
+            f"There is no data at {path}. Give digits, tfds:NAME, or the path of an image folder, "
+            "a CSV list, an .npz file or IDX files."
         )
     if idx.image_files(path):
         return _fitted(idx.read_idx(path), wanted)
@@ -59,7 +60,8 @@ def load(source: str, wanted: Format, cache: Path) -> Dataset:
         return _fitted(read_npz(path), wanted)
     if not path.is_dir() and path.suffix.lower() not in (".csv", ".tsv", ".txt"):
         raise InputError(
-            f"Cannot tell what {path} holds. Give a folder of class folders, a CSV list, an .npz file or IDX files. Unpack an archive first."
+            f"Cannot tell what {path} holds. Give a folder of class folders, a CSV list, an .npz "
+            "file or IDX files. Unpack an archive first."
         )
     found = listing.list_folder(path) if path.is_dir() else listing.list_csv(path)
     images, notes = decoding.decode_files(found.files, wanted, cache)
@@ -85,7 +87,8 @@ def load_sides(members: str, non_members: str, wanted: Format, cache: Path) -> D
         inside = load(members, Format((height, width), 3), cache)
     if inside.is_member is not None or outside.is_member is not None:
         raise InputError(
-            "A source that says itself who is a member goes in data.source, without data.members and data.non_members."
+            "A source that says itself who is a member goes in data.source, without data.members "
+            "and data.non_members."
         )
     if (inside.labels.dtype.kind == "U") != (outside.labels.dtype.kind == "U"):
         inside, outside = (

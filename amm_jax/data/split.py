@@ -78,8 +78,10 @@ def make_split(
         size = len(rest) // 2 if train_size is None else train_size
         if 2 * size + population > len(rows):
             raise InputError(
-                f"The split needs {2 * size + population} records (data.train_size = {size}, as many non-members, and "
-                f"data.population = {population}), and the data has {len(rows)} distinct ones. Lower either."
+                f"The split needs {2 * size + population} records (data.train_size = {size}, as "
+                "many non-members, and "
+                f"data.population = {population}), and the data has {len(rows)} distinct ones. "
+                "Lower either."
             )
         members, non_members, spare = np.split(rest, [size, 2 * size])
     else:
@@ -91,7 +93,9 @@ def make_split(
         non_members, spare = rest, rest[:0]
     if min(len(members), len(non_members)) < _MIN_SIDE:
         raise InputError(
-            f"That leaves {len(members)} members and {len(non_members)} non-members, after {repeated.sum()} repeated images and a "
-            f"population of {population}. An audit needs {_MIN_SIDE} of each at the very least: add records, or lower data.population."
+            f"That leaves {len(members)} members and {len(non_members)} non-members, after "
+            f"{repeated.sum()} repeated images and a "
+            f"population of {population}. An audit needs {_MIN_SIDE} of each at the very least: "
+            "add records, or lower data.population."
         )
     return Split(seed, members, non_members, reference, spare, np.flatnonzero(repeated))

@@ -30,13 +30,15 @@ def _prepared(name: str) -> Any:
         ) from error
     if name.split("/")[0].split(":")[0] not in tfds.list_builders(with_community_datasets=False):
         raise InputError(
-            f"TensorFlow Datasets has no set {name!r}, and none of that name is prepared in TFDS_DATA_DIR."
+            f"TensorFlow Datasets has no set {name!r}, and none of that name is prepared in "
+            "TFDS_DATA_DIR."
         )
     try:
         importlib.import_module("tensorflow")
     except ImportError as error:
         raise InputError(
-            f"tfds:{name} is not prepared in TFDS_DATA_DIR. Preparing it, once, needs TensorFlow: install amm-jax with its `tfds` extra."
+            f"tfds:{name} is not prepared in TFDS_DATA_DIR. Preparing it, once, needs TensorFlow: "
+            "install amm-jax with its `tfds` extra."
         ) from error
     try:
         builder = tfds.builder(name, file_format="array_record")
@@ -118,7 +120,8 @@ def read_tfds(name: str, wanted: decoding.Format, cache: Path) -> Dataset:
     left_out = sum(split.num_examples for split in builder.info.splits.values()) - len(places)
     if left_out:
         notes += (
-            f"{left_out} records of tfds:{name} have no label or are in its `extra` split, and were not read.",
+            f"{left_out} records of tfds:{name} have no label or are in its `extra` split, and "
+            "were not read.",
         )
     return Dataset(
         Rows([images]),
@@ -126,4 +129,5 @@ def read_tfds(name: str, wanted: decoding.Format, cache: Path) -> Dataset:
         np.array(ids),
         classes=tuple(features[label_key].names),
         notes=notes,
+        public=name in ("cifar10", "cifar100", "svhn_cropped", "fashion_mnist", "mnist"),
     )

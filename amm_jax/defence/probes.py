@@ -59,7 +59,7 @@ def _blur(image: Image, sigma: float) -> Image:
 
 
 def faint_detail(image: Image) -> Float[Array, "bands h w c"]:
-    """What a local Wiener filter would remove, in opponent colours: detail of low local variance."""
+    """Detail of low local variance, in opponent colours: what a Wiener filter would remove."""
     colours = scipy.fft.dct(np.eye(image.shape[2], dtype=np.float32), axis=0, norm="ortho")
     planes = jnp.einsum("dc,hwc->dhw", colours, image)
 

@@ -44,7 +44,8 @@ def join_hosts(coordinator: str | None, hosts: int | None, host: int | None) -> 
         )
     except ValueError as error:
         raise InputError(
-            f"Cannot join a job ({error}). Outside a pod or SLURM, give --coordinator, --hosts and --host."
+            f"Cannot join a job ({error}). Outside a pod or SLURM, give --coordinator, --hosts "
+            "and --host."
         ) from error
 
 
@@ -94,4 +95,7 @@ def default_batch_size(input_shape: tuple[int, ...]) -> int:
 
 
 def describe() -> str:
-    return f"{jax.device_count()} x {jax.devices()[0].device_kind} on {jax.process_count()} host(s), jax {jax.__version__}"
+    return (
+        f"{jax.device_count()} x {jax.devices()[0].device_kind} on {jax.process_count()} host(s), "
+        f"jax {jax.__version__}"
+    )

@@ -124,7 +124,8 @@ def _train_round(
 def _save(job: Job, step: int, state: State) -> None:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.loss, state.variables))):
         raise RunError(
-            f"{job.name} diverged by step {step}: its loss or weights are not finite. Lower train.learning_rate."
+            f"{job.name} diverged by step {step}: its loss or weights are not finite. Lower "
+            "train.learning_rate."
         )
     job.save(step, state)
 

@@ -20,7 +20,7 @@ from amm_jax.forgery.objectives import Knowledge, Value
 from amm_jax.signals import Predict, example_margin
 from amm_jax.views import draw
 
-# The smooth stand-in for each attack: the target's margin, its gap to the shadows', or RMIA's ratio.
+# Each attack's smooth stand-in: the target's margin, its gap to the shadows', or RMIA's ratio.
 FAMILIES = ("loss", "gap", "ratio")
 FAMILY_OF = {
     "loss": "loss",

@@ -1,4 +1,4 @@
-"""The one convolution and the one pooling, on feature maps laid out [height, width, batch, channels].
+"""The one convolution and the one pooling, on maps laid out [height, width, batch, channels].
 
 Accelerators use their native convolution. XLA's CPU convolution is slow on small maps and its
 gradients are slower still inside loops, so there every case is a few matrix products, which

@@ -17,9 +17,12 @@ from amm_jax.models.model import Architecture, Model, init_variables
 from amm_jax.models.networks import Network, ResNet, network
 from amm_jax.models.tensors import Tensors
 
-_CONVERT = """{path} is a pickle, and loading one can run code, so amm-jax does not. Convert it:
-    import torch, safetensors.torch
-    safetensors.torch.save_file({{k: v.contiguous() for k, v in torch.load({path!r}, map_location="cpu", weights_only=True).items()}}, "model.safetensors")"""
+_CONVERT = (
+    "{path} is a pickle, and loading one can run code, so amm-jax does not. Convert it:\n"
+    "    import torch, safetensors.torch\n"
+    "    safetensors.torch.save_file({{k: v.contiguous() for k, v in torch.load({path!r}, "
+    'map_location="cpu", weights_only=True).items()}}, "model.safetensors")'
+)
 _NORM_NAMES = {
     "weight": "params/{}/scale",
     "bias": "params/{}/bias",
@@ -62,7 +65,8 @@ def _download(name: str) -> epath.Path:
         return epath.Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))
     except Exception as error:  # the hub client raises its HTTP library's own errors too
         raise InputError(
-            f"{name} is neither a local path nor a Hugging Face model with model.safetensors: {error}"
+            f"{name} is neither a local path nor a Hugging Face model with model.safetensors: "
+            f"{error}"
         ) from error
 
 
@@ -90,7 +94,8 @@ def _load_torchvision(
     stem, head = weights.get("params/conv1/kernel"), weights.get("params/fc/bias")
     if stem is None or head is None or not isinstance(name, str) or not name.startswith("resnet"):
         raise InputError(
-            "PyTorch weights need torchvision's names (conv1.weight ... fc.bias) and an architecture: resnet18, resnet18_3x3, resnet34 or resnet50."
+            "PyTorch weights need torchvision's names (conv1.weight ... fc.bias) and an "
+            "architecture: resnet18, resnet18_3x3, resnet34 or resnet50."
         )
     channels = stem.shape[2]
     if mean is None or std is None:
@@ -100,7 +105,8 @@ def _load_torchvision(
     mean, std = (0.0,) if mean is None else mean, (1.0,) if std is None else std
     if {len(mean), len(std)} - {1, channels} or min(std) <= 0:
         raise InputError(
-            f"The model takes {channels} channel(s): give as many values of mean and of std, with std above 0."
+            f"The model takes {channels} channel(s): give as many values of mean and of std, with "
+            "std above 0."
         )
     architecture = network(
         name, len(head), mean=tuple(map(float, mean)), std=tuple(map(float, std)), trim=False
@@ -122,7 +128,8 @@ def _filled(
     ]
     if extra:
         raise InputError(
-            f"The weights do not fit the architecture: it has no place for {extra[0]} and {len(extra) - 1} more."
+            f"The weights do not fit the architecture: it has no place for {extra[0]} and "
+            f"{len(extra) - 1} more."
         )
     if not all(np.isfinite(value).all() for value in used.values()):
         raise InputError("The weights hold NaN or infinity: that model has diverged.")
@@ -178,7 +185,8 @@ def load_model(
     if isinstance(architecture, str):
         if "params/fc/bias" not in weights:
             raise InputError(
-                f"{path} holds no built-in {architecture}: give the Flax module that it was trained with."
+                f"{path} holds no built-in {architecture}: give the Flax module that it was "
+                "trained with."
             )
         built_in: Network = network(architecture, len(weights["params/fc/bias"]))
         return _filled(built_in, weights, input_shape)

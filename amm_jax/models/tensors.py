@@ -41,7 +41,8 @@ def unflatten(template: PyTree, tensors: Tensors) -> PyTree:
         if name not in tensors or tensors[name].shape != leaf.shape:
             found = f"has shape {tensors[name].shape}" if name in tensors else "is missing"
             raise InputError(
-                f"The weights do not fit the architecture: {name} {found}, and should have shape {leaf.shape}."
+                f"The weights do not fit the architecture: {name} {found}, and should have shape "
+                f"{leaf.shape}."
             )
         return tensors[name].astype(leaf.dtype, copy=False)
 

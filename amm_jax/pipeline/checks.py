@@ -44,7 +44,8 @@ def model_warnings(models: list[dict[str, Any]], classes: int) -> list[str]:
     ]
     if lost:
         warnings.append(
-            f"No better than chance on its own training set: {', '.join(lost)}. Training failed, or the class order or the "
+            f"No better than chance on its own training set: {', '.join(lost)}. Training failed, "
+            "or the class order or the "
             "input normalisation is wrong. The figures below say nothing about leakage."
         )
     for key, title in (
@@ -63,7 +64,8 @@ def model_warnings(models: list[dict[str, Any]], classes: int) -> list[str]:
         )
         if apart:
             warnings.append(
-                f"The shadows differ from the target in {title}: {typical:.2f} against {own:.2f}. Attacks that use shadows "
+                f"The shadows differ from the target in {title}: {typical:.2f} against {own:.2f}. "
+                "Attacks that use shadows "
                 "may misjudge the leakage. Match [train] to the target's recipe."
             )
     return warnings
@@ -99,8 +101,10 @@ def blind_warnings(data: Dataset, split: Split) -> list[str]:
     if metrics.auc_interval(*sides)[0] < _BLIND_AUC:
         return []
     return [
-        f"Members and non-members can be told apart without the model (AUC {metrics.auc(*sides):.2f} from pixels and labels "
-        "alone), so the AUCs below do not measure leakage. Draw both sides at random from the same data."
+        "Members and non-members can be told apart without the model (AUC "
+        f"{metrics.auc(*sides):.2f} from pixels and labels "
+        "alone), so the AUCs below do not measure leakage. Draw both sides at random from the "
+        "same data."
     ]
 
 
@@ -111,7 +115,8 @@ def repeats(data: Dataset, split: Split) -> tuple[list[str], list[str]]:
         outside = split.repeats[~data.is_member[split.repeats]]
         both = outside[np.isin(data.fingerprints[outside], data.fingerprints[split.members])]
     warning = (
-        f"{len(both)} image(s) occur on both sides, such as {data.ids[both[0]] if len(both) else ''}. The model has seen them, "
+        f"{len(both)} image(s) occur on both sides, such as "
+        f"{data.ids[both[0]] if len(both) else ''}. The model has seen them, "
         "so they count as members only. split.csv marks the copies as repeats."
     )
     others = len(split.repeats) - len(both)

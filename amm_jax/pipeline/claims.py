@@ -84,7 +84,8 @@ def forge_images(
         and not (family == "adaptive" and variant.replace(".", "", 1).isdecimal())
     ):
         raise InputError(
-            f"There is no forger {method!r}. Choose from {', '.join([*FORGER_NAMES, *kit.forge.custom])}."
+            f"There is no forger {method!r}. Choose from "
+            f"{', '.join([*FORGER_NAMES, *kit.forge.custom])}."
         )
     method = {
         "score_aware": "score_aware@robust",
@@ -102,7 +103,8 @@ def forge_images(
         not path.is_dir() or any(not entry.name.startswith(".") for entry in path.iterdir())
     ):
         raise InputError(
-            f"{path} is not empty, and forgeries must neither replace nor mix with other files. Give a new folder."
+            f"{path} is not empty, and forgeries must neither replace nor mix with other files. "
+            "Give a new folder."
         )
 
     forged = dataclasses.replace(kit.forge, steps=steps or kit.forge.steps)(method, budget, queries)
@@ -164,16 +166,20 @@ def verify_claims(
     kit = open_kit(run, Extensions(target, architecture), Progress(progress))
     if kit.parameters is None:
         raise InputError(
-            "verify needs the robust score, and this audit has none. Run it with [train], 4 shadows or more and defence.robust = true."
+            "verify needs the robust score, and this audit has none. Run it with [train], 4 "
+            "shadows or more and defence.robust = true."
         )
     fewest = min(len(known["robust"]) for name, known in kit.scores.items() if name != "members")
     if not 0 < fpr < 1:
         raise InputError(
-            f"The false-positive rate is a fraction between 0 and 1, such as 0.01 for 1%, not {fpr}."
+            "The false-positive rate is a fraction between 0 and 1, such as 0.01 for 1%, not "
+            f"{fpr}."
         )
     if fpr < 1 / (fewest + 1):
         raise InputError(
-            f"The audit's {fewest} non-members cannot vouch for a rate under {1 / (fewest + 1):.2g}. Raise --fpr, or audit with forge.records and data.evaluate of {int(np.ceil(1 / fpr))} or more."
+            f"The audit's {fewest} non-members cannot vouch for a rate under "
+            f"{1 / (fewest + 1):.2g}. Raise --fpr, or audit with forge.records and data.evaluate "
+            f"of {int(np.ceil(1 / fpr))} or more."
         )
     data, queries = _read(kit, images)
     folder = RunFolder.create(out)

@@ -118,7 +118,8 @@ def describe(study: Study, evidence: Evidence) -> Findings:
     if data.is_member is not None:
         warnings += checks.blind_warnings(data, study.split)
         notes += [
-            f"{len(study.split.population)} of the non-members serve as the population and are not scored."
+            f"{len(study.split.population)} of the non-members serve as the population and are "
+            "not scored."
         ] * bool(len(study.split.population))
     detectors = [name for name in (*DETECTORS, *study.extensions.detectors) if name in scores]
     found = outputs.summary(records, evidence.trials, list(study.plan.attacks), detectors)

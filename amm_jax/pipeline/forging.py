@@ -98,7 +98,8 @@ class Forge:
         if family == "score_aware":
             if variant not in self.aims:
                 raise InputError(
-                    f"This run has no forger {name}. It can aim at: {', '.join(self.aims) or 'nothing, for want of shadows'}."
+                    f"This run has no forger {name}. It can aim at: "
+                    f"{', '.join(self.aims) or 'nothing, for want of shadows'}."
                 )
             return (
                 aware.AT_ROBUST if variant in robust.NAMES else aware.AT_ATTACK,
@@ -213,7 +214,8 @@ class Forge:
         )
         if not out["1"].all():
             raise RunError(
-                f"The forger {name} met a gradient that is not finite on {self.target.name}, so it is not scored."
+                f"The forger {name} met a gradient that is not finite on {self.target.name}, so "
+                "it is not scored."
             )
         return queries.showing(out["0"])
 

@@ -95,7 +95,8 @@ def open_kit(location: Any, extensions: Extensions, progress: Progress) -> Kit:
         if checkpoint is not None:
             if header["custom_architecture"] and extensions.architecture is None:
                 raise InputError(
-                    "This run's architecture was given from Python. Pass it again, as architecture=."
+                    "This run's architecture was given from Python. Pass it again, as "
+                    "architecture=."
                 )
             architecture = make_architecture(extensions.architecture, header["model_name"], classes)
             return stored_subject(
@@ -111,7 +112,8 @@ def open_kit(location: Any, extensions: Extensions, progress: Progress) -> Kit:
             raise InputError("This run's target was given from Python. Pass it again, as target=.")
         if model_digest(target, shape) != header["target_digest"]:
             raise InputError(
-                "The target is not the one that this run audited, so its calibration does not hold. Run the audit again."
+                "The target is not the one that this run audited, so its calibration does not "
+                "hold. Run the audit again."
             )
         return Subject(name, header["target_digest"], lambda: target, rows)
 

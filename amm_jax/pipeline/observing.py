@@ -156,7 +156,8 @@ def measure(
         )
         if not all(np.isfinite(values).all() for values in out.values()):
             raise RunError(
-                f"{subject.name} gives NaN or infinity in {function.__name__}: it has diverged, and is not scored. If it was trained here, lower train.learning_rate."
+                f"{subject.name} gives NaN or infinity in {function.__name__}: it has diverged, "
+                "and is not scored. If it was trained here, lower train.learning_rate."
             )
         return out
 

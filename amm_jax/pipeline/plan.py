@@ -49,7 +49,8 @@ def custom_attacks(functions: Mapping[str, Callable[[Signals], Any]]) -> dict[st
             scores = jnp.asarray(function(signals))
             if scores.shape != jnp.shape(signals.target)[:1] or jnp.isnan(scores).any():
                 raise InputError(
-                    f"The attack {name} must return one number for each record, and no NaN. It gave shape {scores.shape}."
+                    f"The attack {name} must return one number for each record, and no NaN. It "
+                    f"gave shape {scores.shape}."
                 )
             return scores
 
@@ -98,7 +99,8 @@ def make_plan(config: Config, extensions: Extensions) -> Plan:
     def affordable(key: str, name: str, needed: int, chosen: bool) -> bool:
         if shadows < needed and chosen:
             raise InputError(
-                f"{name} needs {needed} shadows or more, and shadows.count is {shadows}. Raise it, or change {key}."
+                f"{name} needs {needed} shadows or more, and shadows.count is {shadows}. Raise "
+                f"it, or change {key}."
             )
         if shadows < needed:
             left_out.append(f"{name}: needs {needed} shadows or more.")
@@ -140,7 +142,8 @@ def make_plan(config: Config, extensions: Extensions) -> Plan:
     )
     if shadows < SHADOWS_TO_CALIBRATE:
         left_out.append(
-            f"Calibration (MFD's threshold, AR-MIA's λ, RMIA's a): needs {SHADOWS_TO_CALIBRATE} shadows or more. Where they are not given, λ is 20 and a is 0.3."
+            f"Calibration (MFD's threshold, AR-MIA's λ, RMIA's a): needs {SHADOWS_TO_CALIBRATE} "
+            "shadows or more. Where they are not given, λ is 20 and a is 0.3."
         )
     own = config.forge.shadows if with_robust or set(forgers) & set(_NEED_SHADOWS) else 0
     return Plan(shadows, own, attacks, forgers, with_robust, left_out)

@@ -27,7 +27,10 @@ def _lacks(attack: Attack, in_mask: np.ndarray, ids: np.ndarray) -> str | None:
         ("OUT", (~in_mask).sum(0), attack.out_shadows),
     ):
         if needed and counts.min() == 0:
-            return f"{(counts == 0).sum()} record(s), such as {ids[counts.argmin()]}, have no {side} shadow."
+            return (
+                f"{(counts == 0).sum()} record(s), such as {ids[counts.argmin()]}, have no {side} "
+                "shadow."
+            )
         if counts.max() < needed:
             return f"it needs records with {needed} {side} shadows or more."
     return None

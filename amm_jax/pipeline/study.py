@@ -35,6 +35,7 @@ from amm_jax.progress import Progress
 from amm_jax.signals import Predict
 from amm_jax.store.folder import RunFolder
 from amm_jax.training import Recipe
+from amm_jax.views import to_unit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,8 @@ def _class_names(setting: list[str] | str | None) -> list[str] | str | None:
         ]
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(
-            f'data.classes is a list of names, "numbers", or a UTF-8 file with a name on each line: {error}'
+            'data.classes is a list of names, "numbers", or a UTF-8 file with a name on each '
+            f"line: {error}"
         ) from error
 
 
@@ -78,7 +80,8 @@ def make_architecture(own: Any, name: str | None, classes: int) -> Architecture:
         own = PureFunctions(*own)
     if not isinstance(own, nn.Module | PureFunctions):
         raise InputError(
-            f"An architecture is a Flax linen module, a pair (init, apply), or a function of num_classes that returns one. This is {type(own).__name__}."
+            "An architecture is a Flax linen module, a pair (init, apply), or a function of "
+            f"num_classes that returns one. This is {type(own).__name__}."
         )
     return own
 
@@ -99,7 +102,8 @@ def given_target(
     path, description = loading.locate(config.target.path)
     if loading.is_torch(path) and target.mean is None and "mean" not in description:
         raise InputError(
-            f"{path} does not say how its input was normalised. Set target.mean and target.std as in training: 0 and 1 if it was not."
+            f"{path} does not say how its input was normalised. Set target.mean and target.std as "
+            "in training: 0 and 1 if it was not."
         )
     own = extensions.architecture and make_architecture(extensions.architecture, None, classes)
     architecture = (
@@ -130,6 +134,16 @@ def model_digest(predict: Predict, input_shape: tuple[int, ...]) -> str:
         fingerprint(lambda model, x: model(x), pytree, images),
         tensors.content_digest(tensors.flatten(pytree)),
     )
+
+
+def _require_logits(target: Predict, data: Dataset) -> None:
+    if isinstance(target, Model) and isinstance(target.architecture, Network):
+        return
+    out = np.asarray(target(jax.numpy.asarray(to_unit(data.images[:2]))), float)
+    if (out >= 0).all() and np.allclose(out.sum(1), 1, atol=1e-2):
+        raise InputError(
+            "The target returns probabilities. Remove its softmax: an audit needs the logits."
+        )
 
 
 def _read(config: Config, wanted: Format, folder: RunFolder) -> Dataset:
@@ -171,13 +185,17 @@ def prepare(
     )
     if target is not None and data.is_member is None:
         raise InputError(
-            "A given target needs its members: set data.members and data.non_members, or give the data a member column."
+            "A given target needs its members: set data.members and data.non_members, or give "
+            "the data a member column."
         )
+    if target is not None:
+        _require_logits(target, data)
     split = make_split(data, config.seed, config.data.train_size, config.data.population)
     for name, attack in plan.attacks.items():
         if attack.needs_population and not len(split.population):
             raise InputError(
-                f"{name} needs a population, and too few records are left for one. Add records, or change attacks.names."
+                f"{name} needs a population, and too few records are left for one. Add records, "
+                "or change attacks.names."
             )
 
     architecture = None

@@ -44,7 +44,8 @@ def _read(source: Location) -> tuple[Sweep, Path]:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise InputError(
-            f"{source}: {where}: {problem['msg']}. A sweep has base, [set], [grid] and [show]; settings go under [set]."
+            f"{source}: {where}: {problem['msg']}. A sweep has base, [set], [grid] and [show]; "
+            "settings go under [set]."
         ) from None
 
 
@@ -98,7 +99,7 @@ def run_sweep(
     *,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Returns the tidy `rows`, and the `failed` cells with their errors. An override fixes an axis."""
+    """Returns the tidy `rows`, and the `failed` cells' errors. An override fixes an axis."""
     plan, home = _read(sweep)
     fixed, log = reading.parse_overrides(overrides), Progress(progress)
     grid = {

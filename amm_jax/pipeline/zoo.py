@@ -196,7 +196,8 @@ def obtain(study: Study, wanted: Sequence[Order]) -> list[Subject]:
         subjects[i] = workshop.finished(wanted[i])
         if subjects[i] is None:
             raise RunError(
-                f"The checkpoint of {wanted[i].name} does not read back. Check the disk, and run again."
+                f"The checkpoint of {wanted[i].name} does not read back. Check the disk, and run "
+                "again."
             )
     return [subject for subject in subjects if subject]
 

@@ -35,7 +35,10 @@ def _leakage(results: dict[str, Any]) -> Answer:
         )
     row = _find(results, results["best_attack"], "clean", 0)
     verdict = "A little" if row["auc"] < 0.6 else "Clearly" if row["auc"] < 0.75 else "A lot"
-    text = f"The best attack, {title(row['score'])}, ranks a member above a non-member with a chance (AUC) of {_interval(row)}; a coin toss gives 0.50."
+    text = (
+        f"The best attack, {title(row['score'])}, ranks a member above a non-member with a chance "
+        f"(AUC) of {_interval(row)}; a coin toss gives 0.50."
+    )
     if (found := row["tpr_at_fpr"]["0.01"]) is not None:
         text += f" It finds {found:.1%} of the members while accusing 1% of the non-members."
     if not results["setting"]["shadows"]:
@@ -57,7 +60,10 @@ def _forgery(results: dict[str, Any], worst: dict[str, Row], epsilon: float) -> 
     if row["against"] == "clean":
         text += f"did not lower {title(row['score'])}'s AUC of {honest['auc']:.2f}."
     else:
-        text += f"takes {title(row['score'])} from {honest['auc']:.2f} to {row['auc']:.2f} (forger: {row['against']})."
+        text += (
+            f"takes {title(row['score'])} from {honest['auc']:.2f} to {row['auc']:.2f} (forger: "
+            f"{row['against']})."
+        )
     if lowest is not row:
         text += f" {title(lowest['score'])} falls furthest, to {lowest['auc']:.2f}."
     if lowest["auc"] < 0.5:
@@ -82,10 +88,19 @@ def _recovery(results: dict[str, Any], worst: dict[str, Row], epsilon: float) ->
     text = ""
     if "robust" in worst:
         honest = _find(results, "robust", "clean", 0)
-        text = f"The robust score has {honest['auc']:.2f} on honest queries and {_interval(worst['robust'])} at worst. "
-    text += f"The best of the paper's defences, {title(hardened['score'])}, has {hardened['auc']:.2f} at worst"
+        text = (
+            f"The robust score has {honest['auc']:.2f} on honest queries and "
+            f"{_interval(worst['robust'])} at worst. "
+        )
+    text += (
+        f"The best of the paper's defences, {title(hardened['score'])}, has {hardened['auc']:.2f} "
+        "at worst"
+    )
     if results["featured"]["against"] == "mfa":
-        text += f", though {_find(results, hardened['score'], 'mfa', epsilon)['auc']:.2f} against the paper's own forger"
+        text += (
+            f", though {_find(results, hardened['score'], 'mfa', epsilon)['auc']:.2f} against the "
+            "paper's own forger"
+        )
     text += ". This is evidence against the forgers that were run, and no proof."
     if not any(row["against"] == "score_aware" for row in results["metrics"]):
         text += " The strongest, which aims at the score itself, was not among them."

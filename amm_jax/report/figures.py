@@ -38,15 +38,16 @@ STYLE = {
     ),
 }
 CAPTIONS = {
-    "worst_case": "Each score's AUC on honest queries, and the lowest that any forger brought it to. Under 0.5, forgeries outrank true members.",
-    "roc": "Members found against non-members accused, on honest queries. The low-rate corner is what matters in practice.",
-    "tnr_tpr": "Members accepted against forgeries rejected. The area above a curve is the forger's Error Area.",
-    "gradient_norms": "The loss's input-gradient norm. MFD calls everything at or under its threshold forged.",
-    "collapse": "As MFA raises the margin, the gradient norm collapses. Medians over the first forgeries.",
-    "trade_off": "The adaptive forger over its penalty weight: a stronger forgery is easier for MFD to see.",
+    "worst_case": "Each score's AUC on honest queries, and the lowest that any forger brought it "
+    "to. Under 0.5, forgeries outrank true members.",
+    "roc": "Members found against non-members accused. The low rates matter most in practice.",
+    "tnr_tpr": "Members accepted against forgeries rejected. Above a curve lies its Error Area.",
+    "gradient_norms": "The loss's input-gradient norm. MFD calls all under its threshold forged.",
+    "collapse": "The margin and the gradient norm as MFA runs: medians over the first forgeries.",
+    "trade_off": "The adaptive forger's strength and MFD's success, at each penalty weight.",
     "examples": "Originals, the perturbation stretched to the full range, and the forgeries.",
     "tsne": "t-SNE of the penultimate features.",
-    "classes": "Leakage by class, with 95% intervals: the classes that leak most, by the best attack.",
+    "classes": "The classes that leak most, by the best attack, with 95% intervals.",
 }
 _MEMBER, _HONEST, _FORGED = "C0", "C7", "C5"
 _CLASSES_SHOWN = 20

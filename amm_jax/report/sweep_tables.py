@@ -37,8 +37,13 @@ def _caption(axes: Sequence[str]) -> Callable[[Row], str]:
     return lambda row: ", ".join(f"{axis} = {row[axis]}" for axis in axes)
 
 
+def _over_seeds(rows: Sequence[Row], metric: str) -> list[float]:
+    """Cells that differ only in ε repeat the honest rows, which count once."""
+    return list({row["seed"]: row[metric] for row in rows}.values())
+
+
 def _spread(rows: Sequence[Row], metric: str) -> str:
-    values = [row[metric] for row in rows]
+    values = _over_seeds(rows, metric)
     return (
         ""
         if not values
@@ -118,7 +123,7 @@ def _plot(rows: Sequence[Row], along: str, others: Sequence[str], metric: str) -
         places = list(_grouped(panel, lambda row: row[along]))
         for against, line in _grouped(panel, lambda row: row["against"]).items():
             points = {
-                places.index(x): [row[metric] for row in at]
+                places.index(x): _over_seeds(at, metric)
                 for x, at in _grouped(line, lambda row: row[along]).items()
             }
             spreads = [

@@ -53,12 +53,13 @@ def writing(path: epath.Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. Finished work is kept: make room and run again."
+            f"Cannot write {path}: {error.strerror or error}. Finished work is kept: make room "
+            "and run again."
         ) from error
 
 
 class RunFolder:
-    """`shared` is the folder of the checkpoints and artifacts: a sweep's cells have one in common."""
+    """`shared` holds the checkpoints and artifacts: a sweep's cells have them in common."""
 
     def __init__(self, path: epath.Path, levels_up: int = 0) -> None:
         self.path = path
@@ -82,7 +83,8 @@ class RunFolder:
             version = max(version, json.loads((path / "results.json").read_text())["format"])
         if version > FORMAT:
             raise InputError(
-                f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade amm-jax."
+                f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade "
+                "amm-jax."
             )
         return cls(path, levels_up)
 
@@ -96,7 +98,8 @@ class RunFolder:
         if not (path / MARKER).exists():
             if taken:
                 raise InputError(
-                    f"{path} holds {', '.join(taken)}, which amm-jax did not write and would replace. Use another folder."
+                    f"{path} holds {', '.join(taken)}, which amm-jax did not write and would "
+                    "replace. Use another folder."
                 )
             cls(path).write(MARKER, json.dumps({"format": FORMAT, "levels_up": levels_up}))
         return cls.open(path)

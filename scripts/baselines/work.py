@@ -101,7 +101,7 @@ class Baseline:
         return self._each(work, images, labels, self.batch_size)
 
     def train(self, images: np.ndarray, labels: np.ndarray, epochs: int) -> np.ndarray:
-        """With the data on the device, and a flip and a crop for each image. Returns the last loss."""
+        """With the data and its augmentation on the device. Returns the last loss."""
         height, width = images.shape[1:3]
         padded = functional.pad(torch.from_numpy(images).to(DEVICE), (0, 0, 4, 4, 4, 4))
         targets = torch.from_numpy(labels).to(DEVICE)
