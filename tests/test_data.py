@@ -84,6 +84,14 @@ def test_grey_among_colour_and_mixed_sizes(folder):
     assert load(folder, Format((3, 3), 1)).input_shape == (3, 3, 1)
 
 
+def test_one_colour_image_among_many_grey_ones_keeps_its_colour(tmp_path):
+    root = write_folder(tmp_path / "data", GREY)
+    for i in range(70):
+        Image.fromarray(GREY[0, ..., 0]).save(root / f"dog/more-{i}.png")
+    Image.fromarray(PIXELS[1]).save(root / "cat/1.png")
+    np.testing.assert_array_equal(load(root).images[1:2], PIXELS[1:2])
+
+
 def test_litter_is_passed_over_and_said_so(folder):
     (folder / "__MACOSX/cat").mkdir(parents=True)
     for name in (".DS_Store", "cat/._0.png", "README.md", "dog/Thumbs.db", "__MACOSX/cat/0.png"):

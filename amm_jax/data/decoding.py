@@ -13,13 +13,14 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 
 from amm_jax.data.dataset import check_size
 from amm_jax.digest import digest
 from amm_jax.errors import InputError, RunError
 
 MAX_PIXELS = 80_000_000
+_THREADED_PIXELS = 64 * 64
 _GREY = {"1", "L", "LA", "I", "I;16", "I;16B", "I;16L"}
 
 
@@ -54,7 +55,7 @@ def _opened(encoded: Encoded, i: int) -> Iterator[Image.Image]:
 
 def _eight_bit(image: Image.Image) -> Image.Image:
     """Upright, grey or RGB. Alpha is dropped, as torchvision's loader drops it."""
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255
         return Image.fromarray(np.rint(np.clip(image, 0, 65535) / 257).astype(np.uint8))
     if image.mode == "P":
@@ -64,45 +65,65 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 def fit(image: Image.Image, size: tuple[int, int], channels: int) -> UInt8[np.ndarray, "h w c"]:
     """Scaled to cover `size`, and cropped to its centre."""
-    image = image.convert("L" if channels == 1 else "RGB")
+    mode = "L" if channels == 1 else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
     if image.size != size[::-1]:
         image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(*size, channels)
 
 
-def _in_parallel(function: Callable[[int], None], count: int) -> None:
-    """Pillow releases the interpreter lock, so threads use every core."""
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        list(
-            pool.map(
-                lambda start: [function(i) for i in range(start, min(start + 64, count))],
-                range(0, count, 64),
-            )
+class _Seen(NamedTuple):
+    size: tuple[int, int]  # upright: height, width
+    grey: bool  # the file's mode
+    colourless: bool  # its pixels
+
+
+def _read(encoded: Encoded, i: int, looks_for_colour: bool) -> tuple[Image.Image, _Seen]:
+    with _opened(encoded, i) as file:
+        image = _eight_bit(file)
+    grey = image.mode == "L"
+    colourless = grey or (looks_for_colour and len({band.tobytes() for band in image.split()}) == 1)
+    return image, _Seen((image.height, image.width), grey, colourless)
+
+
+def _choose(seen: Sequence[_Seen], wanted: Format) -> tuple[tuple[int, int], int]:
+    """The commonest size, and grey if some files are and no other has colour."""
+    counts = Counter(image.size for image in seen)
+    grey = any(image.grey for image in seen) and all(image.colourless for image in seen)
+    return wanted.size or min(counts, key=lambda size: (-counts[size], size)), wanted.channels or (
+        1 if grey else 3
+    )
+
+
+def _fill(
+    path: Path, encoded: Encoded, size: tuple[int, int], channels: int, looks_for_colour: bool
+) -> list[_Seen]:
+    check_size(*size, encoded.names[0])
+    shape = (len(encoded.names), *size, channels)
+    if np.prod(shape) > shutil.disk_usage(path.parent).free:  # under a mapped file, that is a crash
+        raise RunError(
+            f"The decoded images need {np.prod(shape) / 2**30:.1f} GiB, and {path.parent} has "
+            "less free. Make room, or lower data.size."
         )
+    mapped = np.lib.format.open_memmap(path, "w+", np.uint8, shape)
+    pixels = np.asarray(mapped)
+
+    def one(i: int) -> _Seen:
+        image, seen = _read(encoded, i, looks_for_colour)
+        pixels[i] = fit(image, size, channels)
+        return seen
+
+    # Pillow decodes outside the interpreter lock, but for small images threads only fight over it.
+    pool = ThreadPoolExecutor(os.cpu_count() if size[0] * size[1] > _THREADED_PIXELS else 1)
+    try:
+        blocks = (range(start, min(start + 64, len(pixels))) for start in range(0, len(pixels), 64))
+        found = [
+            seen for block in pool.map(lambda rows: list(map(one, rows)), blocks) for seen in block
+        ]
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _header(encoded: Encoded, i: int) -> tuple[tuple[int, int], bool]:
-    """The upright (height, width), and whether the file is grey."""
-    with _opened(encoded, i) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return image.size if turned else image.size[::-1], image.mode in _GREY
-
-
-def _has_colour(encoded: Encoded, i: int) -> bool:
-    with _opened(encoded, i) as image:
-        return bool(np.ptp(np.asarray(_eight_bit(image).convert("RGB")), axis=-1).any())
-
-
-def _choose(encoded: Encoded, wanted: Format) -> tuple[tuple[int, int], int, str]:
-    """The commonest size, and grey if some files are and no other has colour; with a note."""
-    sizes, grey = zip(*(_header(encoded, i) for i in range(len(encoded.names))), strict=True)
-    size = wanted.size or min(Counter(sizes).items(), key=lambda item: (-item[1], item[0]))[0]
-    coloured = (_has_colour(encoded, i) for i, is_grey in enumerate(grey) if not is_grey)
-    channels = wanted.channels or (3 if not any(grey) or any(coloured) else 1)
-    return size, channels, resize_note(sum(other != size for other in sizes), len(sizes), size)
+    mapped.flush()
+    return found
 
 
 def resize_note(resized: int, count: int, size: tuple[int, ...]) -> str:
@@ -122,25 +143,22 @@ def decode(
         return np.load(path, mmap_mode="r"), tuple(
             path.with_suffix(".txt").read_text().splitlines()
         )
-    size, channels, note = _choose(encoded, wanted)
-    check_size(*size, encoded.names[0])
     cache.mkdir(parents=True, exist_ok=True)
-    shape = (len(hashes), *size, channels)
-    if np.prod(shape) > shutil.disk_usage(cache).free:  # a full disk under a mapped file is a crash
-        raise RunError(
-            f"The decoded images need {np.prod(shape) / 2**30:.1f} GiB, and {cache} has less "
-            "free. Make room, or lower data.size."
-        )
     partial = cache / f".{uuid.uuid4().hex}.partial"
     try:
-        pixels = np.lib.format.open_memmap(partial, "w+", np.uint8, shape)
-
-        def fill(i: int) -> None:
-            with _opened(encoded, i) as image:
-                pixels[i] = fit(_eight_bit(image), size, channels)
-
-        _in_parallel(fill, len(hashes))
-        pixels.flush()
+        # A sample guesses the format, so that as a rule each file is opened once.
+        sample = [_read(encoded, i, True)[1] for i in range(0, len(hashes), 1 + len(hashes) // 64)]
+        guess = _choose(sample, wanted)
+        seen = _fill(
+            partial,
+            encoded,
+            *guess,
+            not wanted.channels and all(image.colourless for image in sample),
+        )
+        size, channels = _choose(seen, wanted)
+        if (size, channels) != guess:
+            _fill(partial, encoded, size, channels, False)
+        note = resize_note(sum(image.size != size for image in seen), len(seen), size)
         path.with_suffix(".txt").write_text(note)
         partial.replace(path)
     finally:
