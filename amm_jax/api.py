@@ -162,8 +162,8 @@ def forge(
     knowledge = objectives.Knowledge(
         target,
         tuple(for_queries(shadow, images.shape[1:], precision) for shadow in shadows),
-        None if members is None else margins(predict, *members),
-        None if members is None else jnp.median(input_gradient_norm(predict, *members, log=True)),
+        0.0 if members is None else margins(predict, *members),
+        0.0 if members is None else jnp.median(input_gradient_norm(predict, *members, log=True)),
         float(weight),
         flip=flip,
         shift=shift,
@@ -188,4 +188,4 @@ def forge(
             batch_size,
             1,
         )
-    return Forgery(jax.device_put(to_unit(forged)), int(shared[1].steps))
+    return Forgery(jax.device_put(to_unit(forged)), forger.steps_for(steps))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt8, UInt32
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, UInt8, UInt32
 
 from amm_jax.models.model import Architecture, Variables, apply_training, init_variables
 from amm_jax.views import flip_and_shift, to_unit
@@ -61,7 +61,7 @@ class Trainer:
     def steps(self) -> int:
         return self.recipe.epochs * self.steps_per_epoch
 
-    def init(self, seed: UInt32[Array, ""]) -> State:
+    def init(self, seed: UInt32[ArrayLike, ""]) -> State:
         variables = init_variables(
             self.architecture, jax.random.split(jax.random.key(seed))[0], self.input_shape
         )

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
 _LEVELS = np.arange(256, dtype=np.float32) / 255
 
@@ -18,14 +18,17 @@ def to_unit(images: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 def move(
-    image: Shaped[Array, "h w c"], flip: Bool[Array, ""], offset: Int[Array, " 2"], reach: int
+    image: Shaped[Array, "h w c"],
+    flip: Bool[ArrayLike, ""],
+    offset: Int[ArrayLike, " 2"],
+    reach: int,
 ) -> Shaped[Array, "h w c"]:
     """A mirror image if `flip`, then a crop `offset` from the centre of a zero-padded copy."""
     image = jnp.where(flip, image[:, ::-1], image)
     if not reach:
         return image
     padded = jnp.pad(image, ((reach, reach), (reach, reach), (0, 0)))
-    return jax.lax.dynamic_slice(padded, (reach + offset[0], reach + offset[1], 0), image.shape)
+    return jax.lax.dynamic_slice(padded, (*(reach + jnp.asarray(offset)), 0), image.shape)
 
 
 def draw(

@@ -152,7 +152,7 @@ class Forge(Section):
 
 
 class Defence(Section):
-    lam: PositiveFloat | Auto = Field("auto", alias="lambda")
+    lam: PositiveFloat | Auto = Field(default="auto", alias="lambda")
     norm: Literal[1, 2] = 1
     false_alarms: Annotated[float, Field(gt=0, lt=1)] = 0.05
     robust: bool = True

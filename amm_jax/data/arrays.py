@@ -57,7 +57,7 @@ def as_images(
         )
     check_count(len(array), source)
     array = (array if array.shape[3] in _CHANNELS else array.transpose(0, 2, 3, 1))[..., :3]
-    check_size(*array.shape[1:3], source)
+    check_size(array.shape[1], array.shape[2], source)
     if array.dtype.kind not in "uif":
         raise InputError(
             f"{source}: images of type {array.dtype} are no pixels. Give uint8, or floats in [0, "
@@ -142,7 +142,9 @@ def read_npz(path: Path) -> Dataset:
                 f"{path} holds {', '.join(arrays)}. It needs one pair of arrays named images and "
                 "labels."
             )
-        images, labels, ids, notes = [], [], [], []
+        images, labels = [], []
+        ids: list[str] = []
+        notes: list[str] = []
         for prefix, image_key, label_key in found:
             pixels, changed = as_images(arrays[image_key], path)
             images.append(pixels)
@@ -163,11 +165,11 @@ def read_npz(path: Path) -> Dataset:
             raise InputError(
                 f"{path}: is_member has {len(is_member)} entries for {len(ids)} images."
             )
-        names = as_text(arrays[keys["ids"]]) if "ids" in keys else np.array(ids)
+        given_ids = as_text(arrays[keys["ids"]]) if "ids" in keys else np.array(ids)
         return Dataset(
             Rows(images),
             np.concatenate(labels),
-            names,
+            given_ids,
             is_member,
             notes=tuple(dict.fromkeys(notes)),
         )

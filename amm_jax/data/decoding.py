@@ -57,7 +57,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     """Upright, grey or RGB. Alpha is dropped, as torchvision's loader drops it."""
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow's own conversion would clip at 255
-        return Image.fromarray(np.rint(np.clip(image, 0, 65535) / 257).astype(np.uint8))
+        return Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")
     return image.convert("L" if image.mode in _GREY else "RGB")

@@ -32,13 +32,14 @@ def _read(path: Path) -> np.ndarray:
             shape = np.frombuffer(file.read(4 * magic[3]), ">u4").astype(int)
             if shape.prod(dtype=float) > MAX_NPZ_BYTES:
                 raise ValueError(f"it is over the limit of {MAX_NPZ_BYTES >> 30} GiB")
-            return np.frombuffer(file.read(shape.prod() + 1), np.uint8).reshape(shape)
+            return np.frombuffer(file.read(shape.prod() + 1), np.uint8).reshape(shape.tolist())
     except (OSError, ValueError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
 
 
 def read_idx(path: Path) -> Dataset:
-    images, labels, ids = [], [], []
+    images, labels = [], []
+    ids: list[str] = []
     for file in image_files(path):
         label_file = file.with_name(re.sub(r"images([-.])idx3", r"labels\1idx1", file.name))
         images.append(as_images(_read(file), file)[0])

@@ -97,7 +97,7 @@ def robust_score(knowledge: Knowledge, image: Image, step: Step) -> tuple[Float[
         return probes.moved_margin(at, predict, step.label, one, knowledge.shift)
 
     def mean(old: Array, new: Array, memory: float) -> Array:
-        keep = jnp.minimum(memory, step.index / (step.index + 1))
+        keep = jnp.minimum(memory, step.number / (step.number + 1))
         return _valued(keep * old + (1 - keep) * new, new)
 
     ask_target = jax.value_and_grad(ask, argnums=1)

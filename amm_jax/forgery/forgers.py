@@ -25,8 +25,11 @@ class Forger:
     momentum: float = 0.75
     steps: Callable[[int], int] = lambda steps: steps  # from the number that MFA is given
 
+    def steps_for(self, steps: int) -> int:
+        return max(1, self.steps(steps))
+
     def budget(self, epsilon: Any, steps: int) -> Budget:
-        return Budget(1.0 * epsilon, max(1, self.steps(steps)), self.step_size, self.momentum)
+        return Budget(1.0 * epsilon, self.steps_for(steps), self.step_size, self.momentum)
 
 
 def _plain(schedule: loop.Schedule, random_start: bool = False) -> Ascent:
@@ -138,13 +141,12 @@ def trace_batch(
     (knowledge, budget), images, keys = shared, to_unit(images), _keys(seeds)
     stops = jnp.ceil(budget.steps * jnp.linspace(0, 1, _TRACE_POINTS) ** 2 - 1e-3).astype(int)
 
-    def leg(
-        iterate: loop.Iterate, span: tuple[Array, Array]
-    ) -> tuple[loop.Iterate, tuple[Array, Array]]:
+    def leg(iterate: loop.Iterate, span: tuple[Array, Array]) -> tuple[loop.Iterate, Any]:
         iterate = loop.advance(ascent, knowledge, budget, images, labels, keys, iterate, *span)
         observed = (knowledge.target, iterate.images, labels)
         return iterate, (margins(*observed), log_gradient_norms(*observed, norm))
 
     first = loop.begin(ascent, knowledge, budget, images, labels, keys)
-    _, (values, norms) = jax.lax.scan(leg, first, (jnp.append(0, stops[:-1]), stops))
+    points: Any = jax.lax.scan(leg, first, (jnp.append(0, stops[:-1]), stops))[1]
+    values, norms = points
     return jnp.broadcast_to(stops, values.T.shape), values.T, norms.T

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ class Step(NamedTuple):
 
     label: Int[Array, ""]
     key: PRNGKeyArray
-    index: Int[Array, ""]
+    number: Int[Array, ""]
     memory: PyTree
 
 
@@ -96,9 +96,8 @@ def advance(
     stop: Int[ArrayLike, ""],
 ) -> Iterate:
     """Steps `start` to `stop` of the ascent."""
-    gradient = jax.vmap(
-        jax.grad(ascent.objective, argnums=1, has_aux=True), (None, 0, Step(0, 0, None, 0))
-    )  # type: ignore[arg-type]
+    axes: Any = (0, 0, None, 0)
+    gradient = jax.vmap(jax.grad(ascent.objective, argnums=1, has_aux=True), (None, 0, Step(*axes)))
     low, high = (
         jnp.maximum(originals - budget.epsilon, 0),
         jnp.minimum(originals + budget.epsilon, 1),

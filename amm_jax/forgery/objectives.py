@@ -21,8 +21,8 @@ class Knowledge:
 
     target: Predict
     shadows: tuple[Predict, ...] = ()  # its own, never the defender's
-    member_margins: Float[ArrayLike, " members"] | None = None
-    member_log_norm: Float[ArrayLike, ""] | None = None  # a typical member's log gradient norm
+    member_margins: Float[ArrayLike, " members"] = 0.0
+    member_log_norm: Float[ArrayLike, ""] = 0.0  # a typical member's log gradient norm
     weight: Float[ArrayLike, ""] = 1.0  # of the gradient-norm penalty
     score: PyTree = None  # the parameters of the score that it aims at
     flip: bool = dataclasses.field(default=True, metadata={"static": True})

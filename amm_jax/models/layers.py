@@ -58,8 +58,8 @@ class Conv(nn.Module):
     def __call__(self, x: Float[Array, "h w b cin"], train: bool) -> Float[Array, "oh ow b cout"]:
         plan = Convolution.plan(x.shape, self.kernel, self.stride)
         if self.has_variable(FROZEN, "weights"):
-            weights, shift = self.get_variable(FROZEN, "weights")
-            return plan.apply(x, weights) + per_channel(shift)
+            stored: tuple[Array, Array] = self.get_variable(FROZEN, "weights")
+            return plan.apply(x, stored[0]) + per_channel(stored[1])
 
         live = (plan.rows.live, plan.columns.live)
         taps = [s.stop - s.start if self.trim else self.kernel for s in live]

@@ -40,7 +40,7 @@ _MODE_ARGUMENTS = {
 }
 
 
-def _mode(module: nn.Module, train: bool) -> dict[str, bool]:
+def _mode(module: nn.Module, train: bool) -> dict[str, Any]:
     parameters = inspect.signature(module.__call__).parameters
     return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in parameters}
 
@@ -149,7 +149,7 @@ def for_queries(predict: Predict, input_shape: tuple[int, ...], dtype: str = "fl
     """`predict` as a pytree, with the work on its weights done once for images of this shape."""
     leaves, structure = jax.tree.flatten(predict)
     if isinstance(predict, Model) and isinstance(predict.architecture, Network):
-        same = _Same((structure, *map(id, leaves)), structure.unflatten(leaves))
+        same = _Same((structure, *map(id, leaves)), jax.tree.unflatten(structure, leaves))
         immutable = all(isinstance(x, jax.Array) for x in leaves) and not is_traced(leaves)
         return (_frozen if immutable else _frozen.__wrapped__)(same, input_shape, dtype)
     return _as_pytree(predict)
@@ -192,7 +192,7 @@ def count_outputs(predict: Predict, input_shape: tuple[int, ...]) -> int:
 def init_model(
     architecture: str | Architecture,
     key: PRNGKeyArray,
-    input_shape: tuple[int, int, int],
+    input_shape: tuple[int, ...],
     num_classes: int = 10,
 ) -> Model:
     """A fresh model: a built-in one by name, a Flax module, or `PureFunctions`."""

@@ -151,7 +151,7 @@ def aims(
             scores.population_log_ratios(population.target, population.shadows, settings.a)
         )[:, 0]
     knots = np.quantile(ratios, np.linspace(0, 1, 34)[1:-1]).astype(np.float32)
-    spread = np.float32(1 if settings.spreads is None else settings.spreads[1])
+    spread = np.asarray(1 if settings.spreads is None else settings.spreads[1], np.float32)
     found: dict[str, PyTree] = {}
     for name, family in aware.FAMILY_OF.items():
         if name in study.plan.attacks:

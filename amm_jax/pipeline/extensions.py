@@ -84,7 +84,9 @@ class Extensions:
         return Extensions(
             target,
             one(self.architecture, config.model.name, "model.name"),
-            one(self.optimizer, config.train and config.train.optimizer, "train.optimizer"),
+            one(
+                self.optimizer, config.train.optimizer if config.train else None, "train.optimizer"
+            ),
             named("attacks", self.attacks),
             named("forge", self.forgers),
             named("defence", self.detectors),

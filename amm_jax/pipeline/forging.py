@@ -74,14 +74,17 @@ class Forge:
         custom: Mapping[str, Callable[..., Any]],
         aims: Mapping[str, PyTree],
     ) -> "Forge":
-        numbers = (config.seed, config.forge.steps, config.forge.step_size)
+        (flip, shift), forge = config.moves, config.forge
         return cls(
             lab,
             target,
             shadows,
             profile,
-            *config.moves,
-            *numbers,
+            flip,
+            shift,
+            config.seed,
+            forge.steps,
+            forge.step_size,
             config.run.precision,
             custom,
             aims,
@@ -131,7 +134,7 @@ class Forge:
     def _run(
         self,
         title: str,
-        function: Callable[..., Arrays],
+        function: Callable[..., PyTree],
         static: Any,
         identity: object,
         known: dict[str, PyTree],
@@ -145,7 +148,8 @@ class Forge:
         def compute() -> Arrays:
             columns = (*(q.images for q in (queries, *more)), queries.labels, seeds)
             with self.lab.progress.task(
-                f"{title} at {in_levels(float(budget.epsilon))} on {self.target.name}", len(queries)
+                f"{title} at {in_levels(np.asarray(budget.epsilon).item())} on {self.target.name}",
+                len(queries),
             ) as advance:
                 out = self.lab.map(
                     function,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -62,7 +62,9 @@ def score_sets(
 ) -> list[Scores]:
     signals = joined(sets, population)
     log_norms = np.concatenate([seen.log_norm for seen in sets])
-    scores = {name: attack.score(signals, calibration.settings) for name, attack in attacks.items()}
+    scores: dict[str, Any] = {
+        name: attack.score(signals, calibration.settings) for name, attack in attacks.items()
+    }
     for name, attack in attacks.items():
         scores[f"ar_{name}"] = gradient.ar_mia(
             attack.log_strength(scores[name]), log_norms, calibration.lam[name]

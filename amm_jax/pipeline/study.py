@@ -139,7 +139,7 @@ def model_digest(predict: Predict, input_shape: tuple[int, ...]) -> str:
 def _require_logits(target: Predict, data: Dataset) -> None:
     if isinstance(target, Model) and isinstance(target.architecture, Network):
         return
-    out = np.asarray(target(jax.numpy.asarray(to_unit(data.images[:2]))), float)
+    out = np.asarray(target(to_unit(jax.numpy.asarray(data.images[:2]))), np.float32)
     if (out >= 0).all() and np.allclose(out.sum(1), 1, atol=1e-2):
         raise InputError(
             "The target returns probabilities. Remove its softmax: an audit needs the logits."

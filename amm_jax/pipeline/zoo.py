@@ -177,8 +177,10 @@ def obtain(study: Study, wanted: Sequence[Order]) -> list[Subject]:
         return []
     workshop, (host, hosts) = _Workshop(study), devices.place()
     subjects = [workshop.finished(order) for order in wanted]
-    missing = np.flatnonzero(~devices.agree([subject is not None for subject in subjects]))
-    if len(missing):
+    missing: list[int] = np.flatnonzero(
+        ~devices.agree([subject is not None for subject in subjects])
+    ).tolist()
+    if missing:
         jobs = [workshop.job(wanted[i]) for i in missing[host::hosts]]
         with study.lab.progress.task(
             f"Training {len(missing)} of {len(wanted)} models",

@@ -2,17 +2,19 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import NullLocator
 
 from amm_jax import metrics
 from amm_jax.report.findings import Findings, Trial, in_levels, title
 
-STYLE = {
+STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -23,7 +25,7 @@ STYLE = {
     "axes.grid": True,
     "grid.alpha": 0.25,
     "axes.axisbelow": True,
-    "axes.prop_cycle": mpl.cycler(
+    "axes.prop_cycle": cycler(
         color=[
             "#0072b2",
             "#e69f00",
@@ -231,7 +233,7 @@ def _tsne(embedding: dict[str, np.ndarray]) -> Figure:
     return figure
 
 
-def _classes(rows: list[dict], attack: str) -> Figure:
+def _classes(rows: list[dict[str, Any]], attack: str) -> Figure:
     rows = sorted(rows, key=lambda row: row["auc"])[-_CLASSES_SHOWN:]
     figure, (axes,) = canvas(4.6, max(3.8, 1 + 0.18 * len(rows)), left=1.3)
     axes.hlines(range(len(rows)), *zip(*(row["auc_ci"] for row in rows), strict=True), color="0.7")
