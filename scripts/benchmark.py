@@ -152,6 +152,9 @@ class Contest:
             rng.integers(0, 10, batch * batches),
         )
         self.model = amm_jax.init_model(name, jax.random.key(0), shape, 10)
+        # Untrained, the deeper networks give logits so large that PyTorch's loss has no gradient.
+        head = self.model.variables["params"]["fc"]
+        head["kernel"] /= self.model(self.images[:1]).std()
         network = copy_weights(Network(name, shape), tensors.flatten(self.model.variables))
         self.theirs = {title: Baseline(network, style, batch) for title, style in styles.items()}
         self.precisions = ("float32", "bfloat16") if "authors" in styles else ("float32",)
