@@ -18,11 +18,13 @@ _HEARTBEAT_SECONDS = 30
 
 def configure() -> None:
     """One CPU device a core and a persistent compilation cache, unless the user has chosen."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "amm-jax" / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get(
+        "XLA_FLAGS", ""
+    ):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with contextlib.suppress(RuntimeError):  # JAX has started already: its devices stay
             jax.config.update("jax_num_cpu_devices", min(cores or 1, _MAX_CPU_DEVICES))

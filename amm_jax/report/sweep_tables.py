@@ -127,7 +127,8 @@ def _plot(rows: Sequence[Row], along: str, others: Sequence[str], metric: str) -
                 for x, at in _grouped(line, lambda row: row[along]).items()
             }
             spreads = [
-                np.std(values, ddof=1) if len(values) > 1 else 0 for values in points.values()
+                float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
+                for values in points.values()
             ]
             axes.errorbar(
                 list(points),
