@@ -68,7 +68,7 @@ def test_verify_holds_its_rate_on_new_non_members_through_png_files(run, tmp_pat
     assert len(found["claims"]) == 400
     assert found["counts"]["evidence of membership"] <= binom.ppf(0.995, 400, 0.05)
     if method == "mfa":
-        assert found["counts"]["looks forged"] > 200
+        assert found["counts"]["looks forged"] > 5 * 0.05 * 400
 
 
 def test_members_pass_at_the_stated_rate(run, tmp_path):

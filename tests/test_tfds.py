@@ -9,11 +9,9 @@ import pytest
 
 WITHOUT_TENSORFLOW = """
 import sys
-class Absent:
-    def find_spec(name, *_):
-        if name == "tensorflow":
-            raise ModuleNotFoundError(name)
-sys.meta_path.insert(0, Absent)
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name == "tensorflow" else find(name, *rest)
 from pathlib import Path
 import numpy as np
 from amm_jax.data import labels, sources, decoding
