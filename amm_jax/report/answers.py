@@ -76,15 +76,11 @@ def _recovery(results: dict[str, Any], worst: dict[str, Row], epsilon: float) ->
         (row for name, row in worst.items() if name.startswith("ar_")), key=lambda row: row["auc"]
     )
     best = max(hardened, worst.get("robust", hardened), key=lambda row: row["auc"])
-    advantage = _find(results, results["best_attack"], "clean", 0)["auc"] - 0.5
-    share = (best["auc"] - 0.5) / max(advantage, 1e-9)
-    verdict = (
-        "Nothing, at worst"
-        if best["auc_ci"][0] <= 0.5
-        else "Most of it"
-        if share > 0.67
-        else "Part of it"
-    )
+    attack = results["best_attack"]
+    ceiling, floor = _find(results, attack, "clean", 0)["auc"], max(worst[attack]["auc"], 0.5)
+    verdict = "Most of it" if best["auc"] - floor > 2 / 3 * (ceiling - floor) else "Part of it"
+    if best["auc_ci"][0] <= floor:  # no better than a coin toss, or than no defence
+        verdict = "Nothing, at worst"
     text = ""
     if "robust" in worst:
         honest = _find(results, "robust", "clean", 0)
@@ -98,7 +94,7 @@ def _recovery(results: dict[str, Any], worst: dict[str, Row], epsilon: float) ->
     )
     if results["featured"]["against"] == "mfa":
         text += (
-            f", though {_find(results, hardened['score'], 'mfa', epsilon)['auc']:.2f} against the "
+            f", and {_find(results, hardened['score'], 'mfa', epsilon)['auc']:.2f} against the "
             "paper's own forger"
         )
     text += ". This is evidence against the forgers that were run, and no proof."
