@@ -47,7 +47,8 @@ def log_odds(classifier: Classifier, features: Float[Array, " features"]) -> Flo
     return _each(classifier, features).mean()
 
 
-@jax.jit
+# It takes longer to compile than to run.
+@jax.jit(compiler_options={"xla_backend_optimization_level": 1})
 def _train(
     key: PRNGKeyArray, centre: Array, scale: Array, examples: Float[Array, "steps 2 b features"]
 ) -> Classifier:

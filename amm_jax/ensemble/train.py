@@ -42,7 +42,10 @@ def _pmapped(
     trainer: Trainer,
 ) -> tuple[Callable[..., State], Callable[..., State], Callable[..., PyTree]]:
     pmap = functools.partial(jax.pmap, devices=jax.local_devices())
-    return jax.jit(trainer.init), pmap(trainer.run, donate_argnums=0), pmap(lambda x: x)
+    init = jax.jit(
+        trainer.init, compiler_options={"xla_backend_optimization_level": 1}
+    )  # compiles faster
+    return init, pmap(trainer.run, donate_argnums=0), pmap(lambda x: x)
 
 
 def _stack(trees: Sequence[PyTree]) -> PyTree:
