@@ -39,6 +39,7 @@ def assert_trees_close(actual, expected, tolerance):
 @example(37, 36, 3, 2, 8)
 @example(32, 32, 7, 2, 3)
 @example(7, 8, 1, 2, 8)
+@example(8, 3, 3, 1, 8)
 def test_the_convolution_is_lax_s_with_its_gradients(height, width, kernel, stride, channels):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(height, width, 2, channels)).astype(np.float32)

@@ -92,7 +92,7 @@ def data_allowance() -> int:
 def default_batch_size(input_shape: tuple[int, ...]) -> int:
     """Images a device takes at once in a query: on a CPU, few enough to stay in its cache."""
     pixels = 2**17 if jax.default_backend() == "cpu" else 2**21
-    fitting = max(2, pixels // (input_shape[0] * input_shape[1]))
+    fitting = max(8, pixels // (input_shape[0] * input_shape[1]))
     return min(1 << (fitting.bit_length() - 1), 128 if jax.default_backend() == "cpu" else 1024)
 
 

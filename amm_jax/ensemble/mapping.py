@@ -1,6 +1,7 @@
 """Runs a function of a batch over any number of records, on every device of every host."""
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -45,6 +46,20 @@ def _compiled(
     )
 
 
+_replicas: dict[int, Array] = {}
+
+
+def _replicated(leaf: Any) -> Array:
+    """On every device. A model's weights are copied there once, for as long as they live."""
+    if id(leaf) in _replicas:
+        return _replicas[id(leaf)]
+    replica = jax.device_put(leaf, NamedSharding(_mesh(), PartitionSpec()))
+    if isinstance(leaf, jax.Array) and replica is not leaf:
+        _replicas[id(leaf)] = replica
+        weakref.finalize(leaf, _replicas.pop, id(leaf))
+    return replica
+
+
 def _padded(rows: np.ndarray, length: int) -> np.ndarray:
     return np.concatenate([rows, np.zeros((length - len(rows), *rows.shape[1:]), rows.dtype)])
 
@@ -66,7 +81,7 @@ def map_records(
     (host, hosts), total, local = devices.place(), len(columns[0]), jax.local_device_count()
     share = -(-total // hosts)
     first, last = min(host * share, total), min((host + 1) * share, total)
-    shared = jax.device_put(shared, NamedSharding(_mesh(), PartitionSpec()))
+    shared = jax.tree.map(_replicated, shared)
     capacity, parts = batches_per_call * local * batch_size, []
     for start in range(first, max(last, first + 1), capacity):
         size = min(capacity, last - start)

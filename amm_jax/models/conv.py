@@ -189,8 +189,11 @@ def _winograd(x: Array, weights: Array, rows: Axis, columns: Axis) -> Array:
     down, across = algorithm(rows), algorithm(columns)
     (products, tiles), channels = down.data.shape[:2], x.shape[-1]
     v = _separable(down.data.reshape(-1, rows.size), across.data.reshape(-1, columns.size), x)
-    v = v.reshape(products * tiles * len(across.taps), -1, channels)
-    weights = jnp.repeat(weights, tiles, axis=0).reshape(len(v), channels, -1)
-    y = _product("tnc,tcd->tnd", v, weights)
+    v = v.reshape(products, tiles, len(across.taps), -1, channels)
+    # The tiles down the map share their weights: copy those or move the data, whichever is less.
+    if v.shape[3] >= weights.shape[-1]:
+        y = _product("aibnc,aibcd->aibnd", v, jnp.repeat(weights[:, None], tiles, axis=1))
+    else:
+        y = _product("aibnc,abcd->aibnd", v, weights)
     y = _separable(down.output.reshape(rows.out, -1), across.output.reshape(columns.out, -1), y)
     return y.reshape(rows.out, columns.out, x.shape[2], -1)
