@@ -217,6 +217,7 @@ CSV = "path,label,member\ncat/0.png,0,1\ncat/1.png,0,0\ndog/2.png,1,1\ndog/3.png
     "text",
     [
         CSV,
+        CSV.replace(",1,", ",1.00E+00,"),
         "\ufeff" + CSV.replace("\n", "\r\n"),
         "sep=;\n" + CSV.replace(",", ";").replace(";1;", ";1,0;"),
         CSV.replace(",", "\t").replace("/", "\\"),
@@ -241,6 +242,8 @@ def test_csv_forms(folder, text):
         (CSV.replace("1.png,0,0", "1.png,0,-1").encode(), "line 3: the membership '-1'"),
         (CSV.replace("1.png,0,", "1.png,,").encode(), "line 3: the label"),
         (CSV.replace("1.png,0,", "1.png,0.5,").encode(), "line 3: the label"),
+        (CSV.replace("1.png,0,", "1.png,about 0,").encode(), "line 3: the label"),
+        (CSV.replace("1.png,0,", "1.png,#REF!,").encode(), "line 3: the label"),
         (CSV.replace("2.png", "9.png").encode(), "line 4: there is no file"),
         (CSV.replace("member", "class").encode(), "could each be the label"),
         (CSV.split("\n", 1)[1].encode(), "no header"),

@@ -95,7 +95,7 @@ class Data(Section):
 
 
 class Model(Section):
-    name: str | None = None
+    name: Annotated[str, Field(min_length=1)] | None = None
 
 
 class Target(Section):

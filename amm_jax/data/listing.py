@@ -130,7 +130,9 @@ def _word(cell: str) -> str:
 
 
 def _whole(cell: str) -> str:
-    """A spreadsheet's 3.0 or 3,00 as 3."""
+    """A spreadsheet's 3.0, 3,00 or 3E+00 as 3."""
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+0\d", cell):
+        cell = repr(float(cell))
     return re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", cell)
 
 
@@ -198,7 +200,7 @@ def list_csv(path: Path) -> Listing:
                 f"{path.parent}."
             )
         if _word(row["label"]) in ("", "na", "nan", "null") or re.fullmatch(
-            r"-\d+|-?\d*[.,]\d+", _whole(row["label"])
+            r"-\d+|-?\d*[.,]\d+|#.*[!?]", _whole(row["label"])
         ):
             raise InputError(
                 f"{path}, line {line}: the label {row['label']!r} is no class name or number."
@@ -214,7 +216,14 @@ def list_csv(path: Path) -> Listing:
         files.append(file)
         ids.append(row.get("id") or _composed(name))
         labels.append(_composed(_whole(row["label"])))
-    numbered = all(label.isdecimal() and len(label) < 10 for label in labels)
+    numbers = [label.isdecimal() and len(label) < 10 for label in labels]
+    numbered = all(numbers)
+    if not numbered and 2 * sum(numbers) > len(numbers):
+        line, row = rows[numbers.index(False)]
+        raise InputError(
+            f"{path}, line {line}: the label {row['label']!r} is no number, as most others are. "
+            "Use all numbers or all names."
+        )
     return Listing(
         files,
         ids,
