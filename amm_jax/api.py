@@ -79,7 +79,7 @@ def _over(
     if is_traced((shared, columns)):  # inside the caller's own jit or vmap
         return function(*static, shared, *columns)
     if batch_size is None:  # a handful of images is not padded to a whole batch
-        each = -(-len(columns[0]) // jax.local_device_count())
+        each = max(2, -(-len(columns[0]) // jax.local_device_count()))  # one row multiplies slowly
         batch_size = min(
             devices.default_batch_size(columns[0].shape[1:]), 1 << (each - 1).bit_length()
         )

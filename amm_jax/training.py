@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, UInt8, UInt32
 
+from amm_jax.models.conv import kept
 from amm_jax.models.model import Architecture, Variables, apply_training, init_variables
 from amm_jax.views import flip_and_shift, to_unit
 
@@ -91,7 +92,9 @@ class Trainer:
         labels: Int[Array, " b"],
     ) -> State:
         view_key, dropout_key = jax.random.split(key)
-        x = to_unit(flip_and_shift(view_key, images, self.recipe.flip, self.recipe.shift))
+        x = kept(
+            to_unit(flip_and_shift(view_key, kept(images), self.recipe.flip, self.recipe.shift))
+        )
 
         def loss(params: PyTree) -> tuple[Array, Variables]:
             variables = {**state.variables, "params": params}

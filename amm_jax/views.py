@@ -1,20 +1,21 @@
 """Pixels and their transformations, shared by training, queries and forgers."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
-_LEVELS = np.arange(256, dtype=np.float32) / 255
+# XLA divides by multiplying, which misses float32's k / 255 in the last place. k times the first
+# part of 1 / 255 is exact, so the sum of the two products rounds as the quotient does.
+_HEAD, _TAIL = np.float32(257 / 2**16), np.float32(1 / 255 - 257 / 2**16)
 
 
 def to_unit(images: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
     """8-bit pixels as floats in [0, 1]. Floats pass through."""
-    # A table, since XLA divides by multiplying, which misses float32's k / 255 in the last place.
-    levels: Any = _LEVELS if isinstance(images, np.ndarray) else jnp.asarray(_LEVELS)
-    return levels[images] if images.dtype == jnp.uint8 else images
+    if images.dtype != jnp.uint8:
+        return images
+    levels = images.astype(np.float32)
+    return levels * _HEAD + levels * _TAIL
 
 
 def move(

@@ -10,6 +10,7 @@ import amm_jax
 from amm_jax.models.conv import Convolution, max_pool
 from amm_jax.models.model import Model, for_queries
 from amm_jax.models.networks import NETWORKS, network
+from amm_jax.views import to_unit
 
 
 def with_gradients(function, *arguments):
@@ -128,3 +129,30 @@ def test_images_that_do_not_fit_are_refused(cnn):
         cnn(np.zeros((1, 12, 12, 3), np.uint8))
     with pytest.raises(amm_jax.InputError, match="do not fit"):
         cnn(np.zeros((1, 20, 20, 3), np.float32))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "wrn28_2"])
+def test_an_input_gradient_runs_the_forward_pass_once(name):
+    """`rowwise` names it twice, and counts on XLA to merge the two, in a loop too."""
+    shape = (8, 8, 3)
+    model = jax.eval_shape(
+        lambda key: for_queries(amm_jax.init_model(name, key, shape), shape), jax.random.key(0)
+    )
+
+    def products(step):
+        loop = jax.jit(lambda m, x, n: lax.fori_loop(0, n, lambda _, x: x + step(m, x), x))
+        return loop.lower(model, jnp.zeros((4, *shape)), 2).compile().as_text().count(" dot(")
+
+    def gradient(model, images):
+        return jax.vmap(jax.grad(lambda x: jax.nn.logsumexp(model(x[None]))))(images)
+
+    if jax.default_backend() != "cpu":
+        pytest.skip("other back ends name their products otherwise")
+    forward = products(lambda model, x: model(x).sum())
+    assert forward < products(gradient) <= 2 * forward
+
+
+def test_every_8_bit_level_becomes_its_nearest_float():
+    levels = np.arange(256, dtype=np.uint8)
+    for convert in (to_unit, jax.jit(to_unit)):
+        np.testing.assert_array_equal(convert(levels), levels.astype(np.float32) / 255)

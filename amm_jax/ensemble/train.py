@@ -16,7 +16,7 @@ from amm_jax.errors import RunError
 from amm_jax.training import State, Trainer
 
 _STEPS_PER_CALL = 256
-_SECONDS_PER_CALL = 4.0
+_SECONDS_PER_CALL = 10.0  # a call allocates its working memory afresh
 _STREAM_BYTES = 2**28
 
 

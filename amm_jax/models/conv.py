@@ -8,19 +8,20 @@ differentiate to any order at full speed. With the spatial axes first, none need
 """
 
 import dataclasses
+import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import lax
 from jaxtyping import Array, Float
 
-from amm_jax.models.winograd import TILE, Axis, algorithm
+from amm_jax.models.sparse import Sparse
+from amm_jax.models.winograd import Axis, algorithm
 
 Method = Literal["native", "pointwise", "patches", "winograd"]
-# Winograd's transforms are dense over an axis; past this many outputs it is cut into blocks.
-_WHOLE_AXIS = 16
 # With fewer input channels the products are too thin to pay for the transforms.
 _MIN_CHANNELS = 8
 
@@ -48,9 +49,9 @@ class Convolution:
         """What `apply` needs of the kernel's live taps."""
         if self.method != "winograd":
             return kernel
-        rows, columns = (algorithm(_block(a)).taps for a in (self.rows, self.columns))
-        flat = _leading(np.kron(rows, columns), kernel.reshape(-1, np.prod(kernel.shape[2:])))
-        return flat.reshape(len(rows), len(columns), *kernel.shape[2:])
+        taps = np.kron(algorithm(self.rows).taps, algorithm(self.columns).taps)
+        flat = jnp.asarray(taps, kernel.dtype) @ kernel.reshape(taps.shape[1], -1)
+        return flat.reshape(-1, *kernel.shape[2:])
 
     def apply(
         self, x: Float[Array, "h w b cin"], weights: Float[Array, "..."]
@@ -70,9 +71,21 @@ class Convolution:
             return y.reshape(*x.shape[:3], -1)
         if self.method == "patches":
             return _patches(x, weights, self.rows, self.columns)
-        # The barriers keep per-channel arithmetic from fusing with reshapes, which unvectorises it.
-        y = _blocked_winograd(lax.optimization_barrier(x), weights, self.rows, self.columns)
-        return lax.optimization_barrier(y)
+        return _winograd(x, weights, self.rows, self.columns)
+
+
+def kept(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """For a map with several readers: XLA's CPU back end would compute it again for each."""
+    return lax.optimization_barrier(x) if jax.default_backend() == "cpu" else x
+
+
+@jax.custom_jvp
+def relu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Its gradient reads the output, which the next layer needs anyway, so the input can go."""
+    return kept(jnp.maximum(x, 0))
+
+
+relu.defjvps(lambda tangent, y, _: jnp.where(y > 0, kept(tangent), 0))
 
 
 def max_pool(x: Float[Array, "h w b c"]) -> Float[Array, "oh ow b c"]:
@@ -114,27 +127,6 @@ def _phase(x: Array, dim: int, stride: int) -> Array:
     return lax.index_in_dim(_split(x, dim, stride), 0, dim + 1, keepdims=False)
 
 
-def _windows(x: Array, dim: int, before: int, span: int, step: int, count: int) -> Array:
-    """Axis `dim` becomes [count, span]: overlapping windows that start `step` apart."""
-    reach = -(-span // step)
-    x = _split(_pad(x, dim, before, (count + reach - 1) * step), dim, step)
-    shifted = [lax.slice_in_dim(x, i, i + count, axis=dim) for i in range(reach)]
-    shifted[-1] = lax.slice_in_dim(shifted[-1], 0, span - (reach - 1) * step, axis=dim + 1)
-    return jnp.concatenate(shifted, dim + 1)
-
-
-def _leading(matrix: np.ndarray, x: Float[Array, "*group n rest"]) -> Float[Array, "*group m rest"]:
-    if matrix.shape[0] == matrix.shape[1] and (matrix == np.eye(len(matrix))).all():
-        return x
-    return jnp.broadcast_to(jnp.asarray(matrix, x.dtype), (*x.shape[:-2], *matrix.shape)) @ x
-
-
-def _separable(rows: np.ndarray, columns: np.ndarray, x: Array) -> Array:
-    """One matrix along each of the two leading axes of x; the others are flattened."""
-    x = _leading(rows, x.reshape(rows.shape[1], -1))
-    return _leading(columns, x.reshape(len(rows), columns.shape[1], -1))
-
-
 def _patches(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
     """Patches times matrix, with the batch innermost: the channels are too few to copy fast."""
     batch, channels = x.shape[2:]
@@ -162,38 +154,36 @@ def _patches(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
     return y.reshape(rows.out, columns.out, batch, -1)
 
 
-def _block(axis: Axis) -> Axis:
-    """The axis that the transforms see: all of it, or one unpadded block."""
-    if axis.out <= _WHOLE_AXIS:
-        return axis
-    return Axis((TILE - 1) * axis.stride + axis.kernel, axis.kernel, axis.stride, 0)
-
-
-def _blocked_winograd(x: Array, weights: Array, rows: Axis, columns: Axis) -> Array:
-    """Cuts long axes into overlapping blocks, which join the batch."""
-    batch, channels = x.shape[2:]
-    for dim, axis in ((1, columns), (0, rows)):
-        block = _block(axis)
-        if block == axis:
-            x = jnp.expand_dims(x, dim)
-        else:
-            x = _windows(x, dim, axis.pad, block.size, TILE * axis.stride, -(-axis.out // TILE))
-    down, height, across, width = x.shape[:4]
-    x = x.transpose(1, 3, 0, 2, 4, 5).reshape(height, width, -1, channels)
-    y = _winograd(x, weights, _block(rows), _block(columns))
-    y = y.reshape(*y.shape[:2], down, across, batch, -1).transpose(2, 0, 3, 1, 4, 5)
-    return y.reshape(down * y.shape[1], -1, *y.shape[4:])[: rows.out, : columns.out]
+@functools.cache
+def _transforms(rows: Axis, columns: Axis) -> tuple[Sparse, Sparse, Sparse, Sparse]:
+    """Into tiles down the map and across it, and out of them across and down."""
+    down, across = algorithm(rows), algorithm(columns)
+    shape = (*down.data.shape[:2], *across.data.shape[:2])
+    # Tiles that share a product's weights lie together.
+    by_product = np.arange(np.prod(shape)).reshape(shape).swapaxes(1, 2).ravel()
+    each_row = scipy.sparse.eye_array(shape[0] * shape[1])
+    data, output = (
+        scipy.sparse.kron(each_row, matrix, "csr")
+        for matrix in (
+            across.data.reshape(-1, columns.size),
+            across.output.reshape(columns.out, -1),
+        )
+    )
+    return (
+        Sparse(down.data.reshape(-1, rows.size)),
+        Sparse(data[by_product]),
+        Sparse(output[:, by_product]),
+        Sparse(down.output.reshape(rows.out, -1)),
+    )
 
 
 def _winograd(x: Array, weights: Array, rows: Axis, columns: Axis) -> Array:
-    down, across = algorithm(rows), algorithm(columns)
-    (products, tiles), channels = down.data.shape[:2], x.shape[-1]
-    v = _separable(down.data.reshape(-1, rows.size), across.data.reshape(-1, columns.size), x)
-    v = v.reshape(products, tiles, len(across.taps), -1, channels)
-    # The tiles down the map share their weights: copy those or move the data, whichever is less.
-    if v.shape[3] >= weights.shape[-1]:
-        y = _product("aibnc,aibcd->aibnd", v, jnp.repeat(weights[:, None], tiles, axis=1))
-    else:
-        y = _product("aibnc,abcd->aibnd", v, weights)
-    y = _separable(down.output.reshape(rows.out, -1), across.output.reshape(columns.out, -1), y)
-    return y.reshape(rows.out, columns.out, x.shape[2], -1)
+    down, across, back_across, back_down = _transforms(rows, columns)
+    batch, channels = x.shape[2:]
+
+    def flat(matrix: Sparse, x: Array) -> Array:  # long rows vectorise best, if no reshape joins in
+        return kept(matrix @ kept(x.reshape(matrix.matrix.shape[1], -1)))
+
+    x = flat(across, down @ x).reshape(len(weights), -1, channels)
+    y = flat(back_across, _product("pnc,pcd->pnd", x, weights))
+    return back_down @ y.reshape(-1, columns.out, batch, weights.shape[-1])

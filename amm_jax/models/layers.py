@@ -5,10 +5,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from amm_jax.models.conv import Convolution
+from amm_jax.models.conv import Convolution, kept
 
 FROZEN = "frozen"
 _MOMENTUM, _EPSILON = 0.9, 1e-5  # PyTorch's batch norm
+
+
+def _freeze(layer: nn.Module, name: str, value: tuple[Array, Array]) -> None:
+    if layer.is_mutable_collection(FROZEN) and not layer.is_initializing():
+        layer.put_variable(FROZEN, name, value)
 
 
 class Norm(nn.Module):
@@ -21,6 +26,9 @@ class Norm(nn.Module):
         self, batch: Float[Array, "h w b c"] | None
     ) -> tuple[Float[Array, " c"], Float[Array, " c"]]:
         """From the statistics of `batch` in training; from the running ones when it is None."""
+        if self.has_variable(FROZEN, "affine"):
+            stored: tuple[Array, Array] = self.get_variable(FROZEN, "affine")
+            return stored
         shape = (self.features,)
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         running_var = self.variable("batch_stats", "var", jnp.ones, shape)
@@ -33,7 +41,9 @@ class Norm(nn.Module):
             running_mean.value = _MOMENTUM * running_mean.value + (1 - _MOMENTUM) * mean
             running_var.value = _MOMENTUM * running_var.value + (1 - _MOMENTUM) * unbiased
         scale = self.param("scale", nn.initializers.ones, shape) * jax.lax.rsqrt(var + _EPSILON)
-        return scale, self.param("bias", nn.initializers.zeros, shape) - mean * scale
+        shift = self.param("bias", nn.initializers.zeros, shape) - mean * scale
+        _freeze(self, "affine", (scale, shift))
+        return scale, shift
 
 
 def per_channel(vector: Float[Array, " c"]) -> Float[Array, "1 1 1 c"]:
@@ -70,7 +80,7 @@ class Conv(nn.Module):
         dtype = x.dtype if self.dtype == "float32" else self.dtype
         norm = Norm(self.features, name="norm") if self.norm else None
         if train:
-            y = plan.apply(x, plan.prepare(kernel).astype(dtype))
+            y = kept(plan.apply(x, plan.prepare(kernel).astype(dtype)))
             if norm is None:
                 return y
             scale, shift = norm(y)
@@ -78,6 +88,5 @@ class Conv(nn.Module):
 
         scale, shift = norm(None) if norm else (jnp.ones(self.features), jnp.zeros(self.features))
         weights = plan.prepare(kernel * per_channel(scale)).astype(dtype)
-        if self.is_mutable_collection(FROZEN) and not self.is_initializing():
-            self.put_variable(FROZEN, "weights", (weights, shift))
+        _freeze(self, "weights", (weights, shift))
         return plan.apply(x, weights) + per_channel(shift)

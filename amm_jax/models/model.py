@@ -174,10 +174,15 @@ def features(predict: Predict, images: Float[Array, "b h w c"]) -> Float[Array, 
 
 def count_outputs(predict: Predict, input_shape: tuple[int, ...]) -> int:
     """The classes of a model, after checking that it takes such images."""
+    leaves, structure = jax.tree.flatten(_as_pytree(predict))
+    return _count_outputs(structure, tuple((x.shape, x.dtype) for x in leaves), tuple(input_shape))
+
+
+@functools.lru_cache(maxsize=8)
+def _count_outputs(structure: Any, leaves: tuple[Any, ...], input_shape: tuple[int, ...]) -> int:
+    predict = structure.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in leaves)
     try:
-        out = jax.eval_shape(
-            _call, _as_pytree(predict), jax.ShapeDtypeStruct((2, *input_shape), jnp.float32)
-        )
+        out = jax.eval_shape(_call, predict, jax.ShapeDtypeStruct((2, *input_shape), jnp.float32))
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The model does not take images of shape {input_shape}: {error}"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from amm_jax.errors import InputError
-from amm_jax.models.conv import max_pool
+from amm_jax.models.conv import kept, max_pool, relu
 from amm_jax.models.layers import Conv, Norm, per_channel
 
 
@@ -55,7 +55,7 @@ class MLP(Network):
     def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
         x = x.reshape(len(x), -1)
         for width in self.widths:
-            x = nn.relu(self.dense(x, width))
+            x = relu(self.dense(x, width))
         return x
 
 
@@ -63,10 +63,10 @@ class CNN(Network):
     """Two strided convolutions and a wide hidden layer."""
 
     def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
-        x = nn.relu(self.conv("conv1", 16, kernel=5, stride=2)(_spatial_first(x), train))
-        x = nn.relu(self.conv("conv2", 32, stride=2)(x, train))
+        x = relu(self.conv("conv1", 16, kernel=5, stride=2)(_spatial_first(x), train))
+        x = relu(self.conv("conv2", 32, stride=2)(x, train))
         x = x.transpose(2, 0, 1, 3).reshape(x.shape[2], -1)
-        return nn.relu(self.dense(x, 128))
+        return relu(self.dense(x, 128))
 
 
 class ResNet(Network):
@@ -82,7 +82,7 @@ class ResNet(Network):
             x = self.conv("conv1", 64)(x, train)
         else:
             x = max_pool(self.conv("conv1", 64, kernel=7, stride=2)(x, train))
-        x = nn.relu(x)  # it commutes with the pooling, after which the map is a quarter the size
+        x = relu(x)  # it commutes with the pooling, after which the map is a quarter the size
         for stage, count in enumerate(self.blocks):
             for block in range(count):
                 stride = 2 if stage and not block else 1
@@ -96,10 +96,10 @@ class ResNet(Network):
             layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
         y = x
         for i, layer in enumerate(layers):
-            y = self.conv(f"{name}.conv{i + 1}", *layer)(nn.relu(y) if i else y, train)
+            y = self.conv(f"{name}.conv{i + 1}", *layer)(relu(y) if i else y, train)
         if stride > 1 or x.shape != y.shape:
             x = self.conv(f"{name}.downsample", y.shape[-1], 1, stride)(x, train)
-        return nn.relu(x + y)
+        return relu(x + y)
 
 
 class WideResNet(Network):
@@ -108,7 +108,7 @@ class WideResNet(Network):
     def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
         def activate(x: Array, name: str) -> Array:
             scale, shift = Norm(x.shape[-1], name=name)(x if train else None)
-            return nn.relu(x * per_channel(scale) + per_channel(shift))
+            return relu(x * per_channel(scale) + per_channel(shift))
 
         x = self.conv("conv1", 16, norm=False)(_spatial_first(x), train)
         for stage, width in enumerate((32, 64, 128)):
@@ -117,8 +117,8 @@ class WideResNet(Network):
                 y = activate(x, f"{name}.norm")
                 if not block:
                     x = self.conv(f"{name}.downsample", width, 1, stride, norm=False)(y, train)
-                y = nn.relu(self.conv(f"{name}.conv1", width, 3, stride)(y, train))
-                x = x + self.conv(f"{name}.conv2", width, norm=False)(y, train)
+                y = relu(self.conv(f"{name}.conv1", width, 3, stride)(y, train))
+                x = kept(x + self.conv(f"{name}.conv2", width, norm=False)(y, train))
         return activate(x, "norm").mean((0, 1))
 
 

@@ -13,8 +13,9 @@ import scipy.linalg
 from jaxtyping import Float
 
 TILE = 4
-# Small points and reciprocals keep float32 rounding near 1e-6 of the output's scale.
-_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
+# Pairs of opposite points make the matrices sparse. Near-reciprocal ones keep float32 rounding
+# near 1e-6 of the output's scale.
+_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
 
 
 class Axis(NamedTuple):
