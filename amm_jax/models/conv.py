@@ -127,31 +127,29 @@ def _phase(x: Array, dim: int, stride: int) -> Array:
     return lax.index_in_dim(_split(x, dim, stride), 0, dim + 1, keepdims=False)
 
 
+@functools.cache
+def _taps(axis: Axis, planes: int = 1) -> Sparse:
+    """Rows [planes, size] to rows [taps, planes, out]: what each live tap sees."""
+    each_plane = scipy.sparse.eye_array(planes)
+    shifts = (
+        np.eye(axis.size, k=tap - axis.pad)[:: axis.stride] for tap in range(axis.kernel)[axis.live]
+    )
+    return Sparse(scipy.sparse.vstack([scipy.sparse.kron(each_plane, s) for s in shifts]))
+
+
+def _flat(matrix: Sparse, x: Array) -> Float[Array, "m rest"]:
+    """Long rows vectorise best, as long as no reshape joins their loop."""
+    return kept(matrix @ kept(x.reshape(matrix.matrix.shape[1], -1)))
+
+
 def _patches(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
     """Patches times matrix, with the batch innermost: the channels are too few to copy fast."""
-    batch, channels = x.shape[2:]
-    kh, kw = kernel.shape[:2]
-    x = lax.optimization_barrier(x.transpose(3, 0, 1, 2))
-    for dim, axis, taps in ((2, columns, kw), (2, rows, kh)):
-        reach = -(-taps // axis.stride)
-        x = _split(
-            _pad(x, dim, _live_padding(axis)[0], (axis.out + reach - 1) * axis.stride),
-            dim,
-            axis.stride,
-        )
-        phases = jnp.unstack(x, axis=dim + 1)
-        x = jnp.stack(
-            [
-                lax.slice_in_dim(
-                    phases[t % axis.stride], t // axis.stride, t // axis.stride + axis.out, axis=dim
-                )
-                for t in range(taps)
-            ]
-        )
-        x = lax.optimization_barrier(x)
-    x = x.reshape(kh * kw * channels, -1)
-    y = _product("kn,kc->nc", x, kernel.reshape(len(x), -1))
-    return y.reshape(rows.out, columns.out, batch, -1)
+    (batch, channels), width = x.shape[2:], kernel.shape[1]
+    x = _flat(_taps(columns), x.transpose(1, 3, 0, 2))
+    x = x.reshape(width, columns.out, -1, batch).swapaxes(1, 2)
+    kernel = kernel.reshape(-1, kernel.shape[-1])
+    x = _flat(_taps(rows, width * channels), x).reshape(len(kernel), -1)
+    return _product("kn,kc->nc", x, kernel).reshape(rows.out, columns.out, batch, -1)
 
 
 @functools.cache
@@ -181,9 +179,6 @@ def _winograd(x: Array, weights: Array, rows: Axis, columns: Axis) -> Array:
     down, across, back_across, back_down = _transforms(rows, columns)
     batch, channels = x.shape[2:]
 
-    def flat(matrix: Sparse, x: Array) -> Array:  # long rows vectorise best, if no reshape joins in
-        return kept(matrix @ kept(x.reshape(matrix.matrix.shape[1], -1)))
-
-    x = flat(across, down @ x).reshape(len(weights), -1, channels)
-    y = flat(back_across, _product("pnc,pcd->pnd", x, weights))
+    x = _flat(across, down @ x).reshape(len(weights), -1, channels)
+    y = _flat(back_across, _product("pnc,pcd->pnd", x, weights))
     return back_down @ y.reshape(-1, columns.out, batch, weights.shape[-1])
