@@ -1,6 +1,6 @@
 """Membership attacks: functions from `Signals` to one score a record, higher for members."""
 
-from amm_jax.attacks.catalogue import ATTACKS, Attack, Settings
+from amm_jax.attacks.catalogue import ATTACKS, Attack, Settings, score_all
 from amm_jax.attacks.scores import (
     attack_r,
     lira_offline,
@@ -22,4 +22,5 @@ __all__ = [
     "pooled_spreads",
     "rmia",
     "rmia_online",
+    "score_all",
 ]

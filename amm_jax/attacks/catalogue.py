@@ -1,6 +1,6 @@
 """The attacks by name, with what each needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -48,3 +48,14 @@ ATTACKS: dict[str, Attack] = {
         lambda s, o: scores.rmia_online(s, o.gamma), _log_share, 1, 1, needs_population=True
     ),
 }
+
+
+def score_all(
+    attacks: Mapping[str, Attack], signals: Signals, settings: Settings
+) -> dict[str, Float[Array, " n"]]:
+    """The signals go to the device once. A user's attack gets them as they came."""
+    placed = jax.device_put(signals)
+    return {
+        name: attack.score(placed if name in ATTACKS else signals, settings)
+        for name, attack in attacks.items()
+    }

@@ -14,6 +14,7 @@ from amm_jax.errors import InputError, RunError
 
 _MAX_CPU_DEVICES = 8
 _HEARTBEAT_SECONDS = 30
+QUICK_COMPILE = {"xla_backend_optimization_level": 1}
 
 
 def configure() -> None:

@@ -15,6 +15,8 @@ from amm_jax.ensemble import devices
 
 # A call allocates its working memory afresh, so cheap functions take several batches a call.
 BATCHES_PER_CALL = 8
+# With so few numbers in an image and in the models, compiling takes longer than running.
+_TINY_IMAGE, _TINY_MODEL = 256, 2**18
 
 
 @functools.cache
@@ -24,7 +26,7 @@ def _mesh() -> Mesh:
 
 @functools.lru_cache(maxsize=128)
 def _compiled(
-    function: Callable[..., PyTree], static: tuple[Hashable, ...]
+    function: Callable[..., PyTree], static: tuple[Hashable, ...], tiny: bool
 ) -> Callable[..., PyTree]:
     one = jax.jit(lambda shared, batch: function(*static, shared, *batch))
 
@@ -42,7 +44,8 @@ def _compiled(
     rows = PartitionSpec(None, "device")
     specs = (PartitionSpec(), PartitionSpec("device"), rows)
     return jax.jit(
-        jax.shard_map(on_device, mesh=_mesh(), in_specs=specs, out_specs=rows, check_vma=False)
+        jax.shard_map(on_device, mesh=_mesh(), in_specs=specs, out_specs=rows, check_vma=False),
+        compiler_options=devices.QUICK_COMPILE if tiny else None,
     )
 
 
@@ -82,13 +85,15 @@ def map_records(
     share = -(-total // hosts)
     first, last = min(host * share, total), min((host + 1) * share, total)
     shared = jax.tree.map(_replicated, shared)
+    weights = sum(leaf.size for leaf in jax.tree.leaves(shared))
     capacity, parts = batches_per_call * local * batch_size, []
     for start in range(first, max(last, first + 1), capacity):
         size = min(capacity, last - start)
         counts = (-(-size // batch_size) + local - 1 - np.arange(local, dtype=np.int32)) // local
         rows = (_padded(np.asarray(c[start : start + size]), capacity) for c in columns)
         batches = tuple(r.reshape(batches_per_call, local, batch_size, *r.shape[1:]) for r in rows)
-        out = _compiled(function, static)(shared, counts, batches)
+        tiny = batches[0][0, 0, 0].size <= _TINY_IMAGE and weights <= _TINY_MODEL
+        out = _compiled(function, static, tiny)(shared, counts, batches)
         parts.append(
             jax.tree.map(
                 lambda y, size=size: np.asarray(y).reshape(capacity, *y.shape[3:])[:size], out

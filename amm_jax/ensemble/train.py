@@ -42,9 +42,7 @@ def _pmapped(
     trainer: Trainer,
 ) -> tuple[Callable[..., State], Callable[..., State], Callable[..., PyTree]]:
     pmap = functools.partial(jax.pmap, devices=jax.local_devices())
-    init = jax.jit(
-        trainer.init, compiler_options={"xla_backend_optimization_level": 1}
-    )  # compiles faster
+    init = jax.jit(trainer.init, compiler_options=devices.QUICK_COMPILE)
     return init, pmap(trainer.run, donate_argnums=0), pmap(lambda x: x)
 
 
@@ -97,8 +95,10 @@ def _train_round(
         counts = np.minimum(trainer.steps - done, stride)
         batches = np.stack(
             [
-                trainer.batches(job.seed, len(job.labels), int(s), capacity)
-                for job, s in zip(slots, done, strict=True)
+                np.resize(
+                    trainer.batches(job.seed, len(job.labels), int(s), int(n)), (capacity, batch)
+                )
+                for job, s, n in zip(slots, done, counts, strict=True)
             ]
         )
         if not resident:

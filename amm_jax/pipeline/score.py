@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from amm_jax.attacks import ATTACKS, Attack, Settings
+from amm_jax.attacks import ATTACKS, Attack, Settings, score_all
 from amm_jax.data.signal_files import read_signals
 from amm_jax.ensemble import devices
 from amm_jax.errors import InputError
@@ -93,12 +93,13 @@ def score_signals(
         margins = _own_population(margins)
         notes.append("There is no population, so RMIA ranks each record among the others.")
     a = _tuned_a(margins)
-    settings, scores = Settings() if a is None else Settings(a), {}
+    settings, usable = Settings() if a is None else Settings(a), {}
     for name, attack in (ATTACKS | custom_attacks(attacks or {})).items():
         if reason := _lacks(attack, np.asarray(margins.in_mask), found.ids):
             left_out.append(f"{name}: {reason}")
         else:
-            scores[name] = np.asarray(attack.score(margins, settings))
+            usable[name] = attack
+    scores = {name: np.asarray(s) for name, s in score_all(usable, margins, settings).items()}
 
     records, trials = Records(found.ids, found.labels, found.is_member, scores), []
     if found.is_member is not None:

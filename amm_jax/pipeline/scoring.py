@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
 from amm_jax import metrics
-from amm_jax.attacks import Attack, Settings, rmia
+from amm_jax.attacks import Attack, Settings, rmia, score_all
 from amm_jax.defence import features, gradient, robust
 from amm_jax.defence.robust import Parameters
 from amm_jax.pipeline.observing import Observation
@@ -49,7 +50,8 @@ def joined(sets: Sequence[Observation], population: Observation | None) -> Signa
 
 def tune_a(stand_in: Signals, is_member: np.ndarray, gamma: float) -> float:
     """RMIA's `a` that attacks a stand-in best."""
-    scores = (np.asarray(rmia(stand_in, float(a), gamma)) for a in _A_GRID)
+    placed = jax.device_put(stand_in)
+    scores = (np.asarray(rmia(placed, float(a), gamma)) for a in _A_GRID)
     return float(_A_GRID[np.argmax([metrics.auc(s[is_member], s[~is_member]) for s in scores])])
 
 
@@ -62,9 +64,7 @@ def score_sets(
 ) -> list[Scores]:
     signals = joined(sets, population)
     log_norms = np.concatenate([seen.log_norm for seen in sets])
-    scores: dict[str, Any] = {
-        name: attack.score(signals, calibration.settings) for name, attack in attacks.items()
-    }
+    scores: dict[str, Any] = score_all(attacks, signals, calibration.settings)
     for name, attack in attacks.items():
         scores[f"ar_{name}"] = gradient.ar_mia(
             attack.log_strength(scores[name]), log_norms, calibration.lam[name]
