@@ -20,26 +20,19 @@ import numpy as np
 from contest import CIFAR, KINDS, Contest, Shape, race, train_models
 
 import amm_jax
-from amm_jax.attacks import ATTACKS, Settings
+from amm_jax.attacks import ATTACKS, Settings, score_all
 from amm_jax.ensemble import devices
 from amm_jax.models.model import Model
 from amm_jax.training import Recipe
 
 
 def show(*cells: object) -> None:
-    print(
-        "| "
-        + " | ".join(
-            f"{c:.3g}"
-            if isinstance(c, float) and c < 100
-            else f"{c:.0f}"
-            if isinstance(c, float)
-            else str(c)
-            for c in cells
+    def text(cell: object) -> str:
+        return (
+            format(cell, ".3g" if cell < 100 else ".0f") if isinstance(cell, float) else str(cell)
         )
-        + " |",
-        flush=True,
-    )
+
+    print(f"| {' | '.join(map(text, cells))} |", flush=True)
 
 
 def header(title: str, *columns: str) -> None:
@@ -151,6 +144,7 @@ def small(styles: dict[str, Any]) -> None:
     for name, shape in (("mlp", (8, 8, 1)), ("mlp", (28, 28, 1)), ("cnn", (28, 28, 1))):
         contest = Contest(name, shape, 128, {}, batches=10)
         data = contest.pixels, contest.labels
+        contest.check_training()
 
         def loop(name: str = name, shape: Shape = shape, data: Any = data) -> list[np.ndarray]:
             return [
@@ -176,45 +170,40 @@ def _speed_ups(
     kinds: tuple[str, ...],
     styles: dict[str, Any],
 ) -> None:
+    """A case is a model, its images' shape, the batch size, and the number of batches."""
     header(
-        f"{title}: speed-up over tuned float32 (amm-jax's ms per 128 images)",
+        f"{title}: speed-up over {' or '.join(styles)} (amm-jax's ms per 128 images)",
         "model",
         "batch",
         *kinds,
     )
-    for name, shape, batch, steps in cases:
-        contest = Contest(
-            name,
-            shape,
-            batch,
-            {"float32": styles["float32"]},
-            batches=min(steps, 2) if batch > 1 else 1,
-        )
-        times = [contest.time(kind, steps)[0] for kind in kinds]
-        show(
-            f"{name} {'x'.join(map(str, shape))}",
-            batch,
-            *(
-                f"{ms['float32'] / ms['ours float32']:.2f}x ({ms['ours float32']:.0f})"
-                for ms in times
-            ),
-        )
+    for name, shape, batch, batches in cases:
+        contest, cells = Contest(name, shape, batch, styles, batches), []
+        for kind in kinds:
+            ms, _ = contest.time(kind, 3)
+            ours = ms["ours float32"]
+            cells.append(f"{min(ms[title] for title in styles) / ours:.2f}x ({ours:.0f})")
+        show(f"{name} {'x'.join(map(str, shape))}", batch, *cells)
 
 
 def others(styles: dict[str, Any]) -> None:
     cases = [
-        ("wrn28_2", CIFAR, 32, 2),
-        ("resnet18_3x3", CIFAR, 16, 2),
-        ("resnet18", (224, 224, 3), 4, 2),
+        ("wrn28_2", CIFAR, 128, 3),
+        ("resnet18_3x3", CIFAR, 64, 3),
+        ("resnet18", (224, 224, 3), 16, 3),
     ]
     _speed_ups("Other models", cases, KINDS, styles)
 
 
 def shapes(styles: dict[str, Any]) -> None:
-    cases = [((28, 28, 1), 128), ((64, 64, 3), 32), ((24, 40, 3), 128), (CIFAR, 1), (CIFAR, 100)]
-    _speed_ups(
-        "Odd shapes", [("resnet18", shape, batch, 3) for shape, batch in cases], KINDS[1:3], styles
-    )
+    cases = [
+        ((28, 28, 1), 128, 2),
+        ((64, 64, 3), 32, 2),
+        ((24, 40, 3), 128, 2),
+        (CIFAR, 1, 1),
+        (CIFAR, 100, 1),
+    ]
+    _speed_ups("Odd shapes", [("resnet18", *case) for case in cases], KINDS[1:3], styles)
 
 
 def attacks_alone() -> None:
@@ -234,9 +223,7 @@ def attacks_alone() -> None:
             for shape in (records, (shadows, records), 10_000, (shadows, 10_000))
         ]
         signals = amm_jax.Signals(*values[:2], in_mask, *values[2:])
-        best, first, _ = race(
-            {"": lambda s=signals: [attack.score(s, Settings()) for attack in ATTACKS.values()]}
-        )
+        best, first, _ = race({"": functools.partial(score_all, ATTACKS, signals, Settings())})
         show(records, shadows, best[""], first[""], peak_memory())
 
 
@@ -258,7 +245,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument(
-        "--compile", action="store_true", help="add torch.compile to the ResNet-18 table"
+        "--compile", action="store_true", help="try torch.compile on the other models too"
     )
     parser.add_argument("--attacks-alone", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -281,14 +268,18 @@ def main() -> None:
     # Without the instructions for it, PyTorch's bfloat16 convolution is a slow reference loop.
     if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
         styles["bfloat16"] = Style(True, bfloat16=True)
-    if options.compile:
-        styles["compiled"] = Style(True, compiled=True)
     print(
         f"{devices.describe()}, torch {torch.__version__}; XLA's float32 matrix rate: "
         f"{matrix_rate() / 1e9:.0f} GFLOP/s"
     )
     for name in options.only:
-        parts[name](styles)
+        chosen = styles if name in ("resnet18", "forging") else {"float32": styles["float32"]}
+        compiled = (
+            {"compiled": Style(True, compiled=True)}
+            if name in ("resnet18", "others")[: 1 + options.compile]
+            else {}
+        )
+        parts[name](chosen | compiled)
     on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     gpu = (
         f"; on the GPU, JAX {on_device >> 20} MB and PyTorch "

@@ -21,6 +21,7 @@ Runs = dict[str, Callable[[], Any]]
 CIFAR = (32, 32, 3)
 KINDS = ("training", "forging step", "signals", "gradient norms")
 REPEATS = 3
+_SLOW_SECONDS = 4  # one timed run of so long will do
 EPSILON = 8 / 255  # a few steps at 4/255 end between two levels, where rounding may go either way
 
 
@@ -32,8 +33,8 @@ def race(
     results = {}
     for turn in range(1 + repeats):
         for name, run in runs.items():
-            if turn > 1 and min(times[name]) > 4 * min(min(t) for t in times.values()) > 2:
-                continue  # far behind and slow: one timed run will do
+            if turn > 1 and min(times[name]) > _SLOW_SECONDS:
+                continue
             began = time.perf_counter()
             results[name] = jax.block_until_ready(run())
             times[name].append(time.perf_counter() - began)
@@ -97,26 +98,30 @@ class Contest:
         # Untrained, the deeper networks give logits so large that PyTorch's loss has no gradient.
         head = self.model.variables["params"]["fc"]
         head["kernel"] /= self.model(self.images[:1]).std()
-        network = copy_weights(Network(name, shape), tensors.flatten(self.model.variables))
-        self.theirs = {title: Baseline(network, style, batch) for title, style in styles.items()}
+        self.network = copy_weights(Network(name, shape), tensors.flatten(self.model.variables))
+        self.theirs = {
+            title: Baseline(self.network, style, batch) for title, style in styles.items()
+        }
         self.precisions = ("float32", "bfloat16") if "authors" in styles else ("float32",)
 
     def time(self, kind: str, steps: int) -> tuple[dict[str, float], float]:
         """Milliseconds for 128 images and one step, and amm-jax's compile time in seconds."""
         model, x, y, models = self.model, self.images, self.labels, jax.local_device_count()
         if kind == "training":
-            epochs = max(1, steps * self.batch // len(x))
-            recipe, work = Recipe(epochs, self.batch, learning_rate=0.01), epochs * len(x)
+            pixels, y = self.pixels[: steps * self.batch], y[: steps * self.batch]
+            epochs = steps * self.batch // len(y)
+            recipe, work = Recipe(epochs, self.batch, learning_rate=0.01), epochs * len(y)
             ours = {
-                p: functools.partial(train_models, model, self.pixels, y, recipe, models, p)
+                p: functools.partial(train_models, model, pixels, y, recipe, models, p)
                 for p in self.precisions
             }
             theirs = {
-                title: functools.partial(b.train, self.pixels, y, epochs)
+                title: functools.partial(b.train, pixels, y, epochs)
                 for title, b in self.theirs.items()
             }
         elif kind == "forging step":
-            x, y, work = x[: 2 * self.batch], y[: 2 * self.batch], steps * len(x[: 2 * self.batch])
+            x, y = x[:256], y[:256]
+            work = steps * len(x)
             ours = {
                 p: functools.partial(amm_jax.forge, model, x, y, EPSILON, steps, precision=p)
                 for p in self.precisions
@@ -138,7 +143,11 @@ class Contest:
             if "authors" in theirs:  # one image at a time, so fewer of them
                 theirs["authors"] = functools.partial(theirs["authors"].func, x[:32], y[:32])
         best, first, results = race({f"ours {p}": run for p, run in ours.items()} | theirs)
-        self._check(kind, results["ours float32"], results["float32"], x, y)
+        if kind == "training":
+            self.check_training()
+        else:
+            for title in {"float32", "compiled"} & results.keys():
+                self._check(kind, results["ours float32"], results[title], x, y)
         amounts = dict.fromkeys(best, work) | {
             f"ours {p}": work * (models if kind == "training" else 1) for p in ours
         }
@@ -147,14 +156,29 @@ class Contest:
             "ours float32"
         ]
 
+    def check_training(self) -> None:
+        """The timed runs draw their own batches. Here both sides take three steps on the same."""
+        import torch
+        from baselines.work import RATE, Baseline, Style
+
+        x, y = self.pixels[:16], self.labels[:16]
+        steady = Recipe(10**6, learning_rate=RATE, warmup=0, flip=False, shift=0)
+        trainer = Trainer(self.model.architecture, steady, self.shape, 1)
+        variables, step = self.model.variables, jax.jit(trainer.step)
+        optimizer = steady.transformation(trainer.steps).init(variables["params"])
+        state, other = (
+            State(variables, optimizer, np.float32(0)),
+            Baseline(self.network, Style(True), 16),
+        )
+        for _ in range(3):
+            state = step(state, jax.random.key(0), x, y)
+            theirs = other.descend(torch.from_numpy(x), torch.from_numpy(y)).item()
+            require(np.isclose(state.loss, theirs, rtol=0.02), "the training loss")
+
     def _check(
         self, kind: str, ours: Any, theirs: np.ndarray, images: np.ndarray, labels: np.ndarray
     ) -> None:
-        if (
-            kind == "training"
-        ):  # the batches and the starts differ, so only the losses' scale can agree
-            require(np.isfinite(theirs) and ours.loss < 10 + theirs, kind)
-        elif kind == "forging step":
+        if kind == "forging step":
             gains = [
                 np.mean(
                     amm_jax.margins(self.model, x, labels)

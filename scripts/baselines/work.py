@@ -13,6 +13,7 @@ from torch.nn import functional
 from baselines.networks import Network, folded
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+RATE = 0.01
 
 
 class Style(NamedTuple):
@@ -33,11 +34,16 @@ class Baseline:
             self._runner(self.trained),
         )
         self.optimizer = torch.optim.SGD(
-            self.trained.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=style.tuned
+            self.trained.parameters(), RATE, 0.9, weight_decay=5e-4, fused=style.tuned
         )
 
     def _runner(self, network: torch.nn.Module) -> Callable[[Tensor], Tensor]:
-        run = torch.compile(network, dynamic=False) if self.style.compiled else network
+        options = {"freezing": not network.training}
+        run = (
+            torch.compile(network, dynamic=False, options=options)
+            if self.style.compiled
+            else network
+        )
 
         def logits(images: Tensor) -> Tensor:
             with torch.autocast(DEVICE, torch.bfloat16, enabled=self.style.bfloat16):
@@ -111,10 +117,14 @@ class Baseline:
                 top, left, flip = torch.randint(0, 18, (3, len(rows), 1), device=DEVICE)
                 columns = torch.where(flip < 9, across, across.flip(0)) + left // 2
                 x = padded[rows[:, None, None], (down + top // 2)[:, :, None], columns[:, None]]
-                loss = functional.cross_entropy(
-                    self.step(x.permute(0, 3, 1, 2) / 255), targets[rows]
-                )
-                self.optimizer.zero_grad()
-                loss.backward()
-                self.optimizer.step()
-        return loss.detach().cpu().numpy()
+                loss = self.descend(x, targets[rows])
+        return loss.cpu().numpy()
+
+    def descend(self, images: Tensor, labels: Tensor) -> Tensor:
+        """One step on 8-bit images [batch, height, width, channels]. Returns the loss before it."""
+        logits = self.step(images.to(DEVICE).permute(0, 3, 1, 2) / 255)
+        loss = functional.cross_entropy(logits, labels.to(DEVICE))
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
