@@ -44,11 +44,11 @@ def auc_of(results, score, against="clean"):
     return row["auc"]
 
 
-def start(*arguments, devices=2):
+def start(*arguments, devices=2, **variables):
     """The command line in a process of its own."""
     return subprocess.Popen(
         [sys.executable, "-m", "amm_jax", *map(str, arguments)],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"},
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

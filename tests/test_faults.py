@@ -47,12 +47,31 @@ def assert_same_run(out, reference):
     )
 
 
-def two_hosts(*arguments):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return probe.getsockname()[1]
+
+
+def two_hosts(*arguments):
+    address = f"127.0.0.1:{free_port()}"
     return [
         start(*arguments, "--coordinator", address, "--hosts", 2, "--host", host) for host in (0, 1)
+    ]
+
+
+def two_slurm_tasks(*arguments):
+    """The variables that srun sets. JAX finds them before it looks for any other cluster."""
+    port = str(free_port())
+    job = {
+        "SLURM_JOB_ID": "1",
+        "SLURM_STEP_NODELIST": "127.0.0.1",
+        "SLURM_NTASKS": "2",
+        "JAX_COORDINATOR_PORT": port,
+        "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",
+    }
+    return [
+        start(*arguments, "--distributed", **job, SLURM_PROCID=i, SLURM_LOCALID=i) for i in "01"
     ]
 
 
@@ -68,7 +87,7 @@ def test_the_number_of_devices_changes_nothing(small_file, small_run, tmp_path, 
 
 
 def test_two_hosts_give_the_results_of_one(small_file, small_run, tmp_path):
-    leader, other = map(finish, two_hosts("audit", small_file, "--out", tmp_path))
+    leader, other = map(finish, two_slurm_tasks("audit", small_file, "--out", tmp_path))
     assert "Report:" in leader and "Report:" not in other
     assert_same_run(tmp_path, small_run)
 
