@@ -68,6 +68,18 @@ def _checked(
     )
 
 
+def checked_epsilon(epsilon: float | str) -> float:
+    try:
+        return parse_epsilon(epsilon)
+    except ValueError as error:
+        raise InputError(f"epsilon: {error}.") from None
+
+
+def check_steps(steps: int) -> None:
+    if steps < 1:
+        raise InputError(f"steps must be 1 or more, not {steps}.")
+
+
 def _over(
     function: Callable[..., PyTree],
     static: tuple[Hashable, ...],
@@ -139,12 +151,8 @@ def forge(
     """
     target, images, labels = _checked(predict, images, labels, precision)
     if not is_traced((epsilon, steps)) and (isinstance(epsilon, str) or epsilon != 0):
-        try:
-            epsilon = parse_epsilon(epsilon)
-        except ValueError as error:
-            raise InputError(f"epsilon: {error}.") from None
-    if steps < 1:
-        raise InputError(f"steps must be 1 or more, not {steps}.")
+        epsilon = checked_epsilon(epsilon)
+    check_steps(steps)
     base, over_views = (
         forgers.MATCHED.get(method, (method, None)) if isinstance(method, str) else (None, None)
     )

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
+Image = Float[Array, "h w c"]
 # XLA divides by multiplying, which misses float32's k / 255 in the last place. k times the first
 # part of 1 / 255 is exact, so the sum of the two products rounds as the quotient does.
 _HEAD, _TAIL = np.float32(257 / 2**16), np.float32(1 / 255 - 257 / 2**16)

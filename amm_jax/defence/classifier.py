@@ -1,7 +1,7 @@
 """A small smooth classifier of a few features: the mean of several one-layer networks."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +27,6 @@ class Classifier(NamedTuple):
     centre: Float[Array, " features"]
     scale: Float[Array, " features"]
     weights: Weights
-
-
-_LEAF: Any = 0
-STRUCTURE = Classifier(_LEAF, _LEAF, Weights(*[_LEAF] * len(Weights._fields)))
 
 
 def _each(classifier: Classifier, features: Float[Array, " features"]) -> Float[Array, " networks"]:

@@ -14,9 +14,8 @@ import scipy.fft
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from amm_jax.signals import Predict, example_margin
-from amm_jax.views import move
+from amm_jax.views import Image, move
 
-Image = Float[Array, "h w c"]
 MOVES = 8
 # The two bands of detail: a blur's width in pixels, and the amplitude that counts as faint.
 _BANDS = ((0.8, 1 / 255), (1.5, 2 / 255))

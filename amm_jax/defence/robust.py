@@ -36,10 +36,6 @@ class Parameters(NamedTuple):
     plateau: Float[ArrayLike, " 2"]  # scores in this range count as equal
 
 
-_LEAF: Any = 0
-STRUCTURE = Parameters(classifier.STRUCTURE, classifier.STRUCTURE, *[_LEAF] * 4)
-
-
 def _features(
     answers: Answers, moved: Bool[ArrayLike, ""], gradients: Bool[ArrayLike, ""]
 ) -> Float[Array, " features"]:
@@ -132,8 +128,9 @@ def fit(
     )
     flags = np.bool_(moved), np.bool_(gradients)
     parameters = Parameters(evidence, detector, np.float32(0), *flags, np.zeros(2, np.float32))
-    suspicion = -np.asarray(scores(parameters, everything)[1])[: len(ins)]
+    genuine = concatenate([members, honest])
+    suspicion = -np.asarray(scores(parameters, genuine)[1])[: len(ins)]
     parameters = parameters._replace(threshold=np.float32(np.quantile(suspicion, _UNPENALISED)))
-    high, low, *_ = np.split(np.asarray(scores(parameters, everything)[0]), ends)
+    high, low = np.split(np.asarray(scores(parameters, genuine)[0]), ends[:1])
     least_auc = max(metrics.auc(high, low) - _PLATEAU_COST, still_auc + 0.01)
     return parameters._replace(plateau=_plateau(high, low, least_auc))

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from amm_jax.attacks.scores import offline_log_ratio
 from amm_jax.defence import gradient, probes, robust
 from amm_jax.defence.probes import Answers
 from amm_jax.forgery.forgers import Forger
-from amm_jax.forgery.loop import Ascent, Image, Step
+from amm_jax.forgery.loop import Ascent, Step
 from amm_jax.forgery.objectives import Knowledge, Value
 from amm_jax.signals import Predict, example_margin
-from amm_jax.views import draw
+from amm_jax.views import Image, draw
 
 # Each attack's smooth stand-in: the target's margin, its gap to the shadows', or RMIA's ratio.
 FAMILIES = ("loss", "gap", "ratio")
@@ -78,7 +78,7 @@ class Memory(NamedTuple):
     slope: Image
 
 
-def _blank(knowledge: Knowledge, image: Image, label: Int[Array, ""], key: PRNGKeyArray) -> Memory:
+def _blank(image: Image) -> Memory:
     return Memory(jnp.zeros(2), jnp.zeros_like(image))
 
 
@@ -126,4 +126,4 @@ def robust_score(knowledge: Knowledge, image: Image, step: Step) -> tuple[Float[
 AT_ATTACK = Forger(
     Ascent(attack_score), step_size=0.5, momentum=0.5, steps=lambda steps: steps // 5
 )
-AT_ROBUST = Forger(Ascent(robust_score, remember=_blank), step_size=0.35, momentum=0.85)
+AT_ROBUST = Forger(Ascent(robust_score, first_memory=_blank), step_size=0.35, momentum=0.85)

@@ -88,7 +88,7 @@ def forge_batch(
 ) -> tuple[UInt8[Array, "b h w c"], Array]:
     """The forgeries, and whether each one's ascent stayed finite. Each record has its own seed."""
     (knowledge, budget), images, keys = shared, to_unit(images), _keys(seeds)
-    first = loop.begin(ascent, knowledge, budget, images, labels, keys)
+    first = loop.begin(ascent, budget, images, keys)
     last = loop.advance(
         ascent, knowledge, budget, images, labels, keys, first, 0, budget.steps
     ).images
@@ -146,7 +146,7 @@ def trace_batch(
         observed = (knowledge.target, iterate.images, labels)
         return iterate, (margins(*observed), log_gradient_norms(*observed, norm))
 
-    first = loop.begin(ascent, knowledge, budget, images, labels, keys)
+    first = loop.begin(ascent, budget, images, keys)
     points: Any = jax.lax.scan(leg, first, (jnp.append(0, stops[:-1]), stops))[1]
     values, norms = points
     return jnp.broadcast_to(stops, values.T.shape), values.T, norms.T

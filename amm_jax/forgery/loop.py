@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-Image = Float[Array, "h w c"]
+from amm_jax.views import Image
+
 Images = Float[Array, "b h w c"]
 
 
@@ -53,8 +54,7 @@ class Ascent:
     objective: Objective
     schedule: Schedule = cosine
     random_start: bool = False
-    # The objective's memory before the first step: (knowledge, image, label, key) -> memory.
-    remember: Callable[[PyTree, Image, Int[Array, ""], PRNGKeyArray], PyTree] | None = None
+    first_memory: Callable[[Image], PyTree] | None = None
 
 
 class Iterate(NamedTuple):
@@ -63,19 +63,8 @@ class Iterate(NamedTuple):
     memory: PyTree
 
 
-def begin(
-    ascent: Ascent,
-    knowledge: PyTree,
-    budget: Budget,
-    images: Images,
-    labels: Int[Array, " b"],
-    keys: PRNGKeyArray,
-) -> Iterate:
-    memory = (
-        jax.vmap(ascent.remember, (None, 0, 0, 0))(knowledge, images, labels, keys)
-        if ascent.remember
-        else None
-    )
+def begin(ascent: Ascent, budget: Budget, images: Images, keys: PRNGKeyArray) -> Iterate:
+    memory = jax.vmap(ascent.first_memory)(images) if ascent.first_memory else None
     if ascent.random_start:
         noise = jax.vmap(
             lambda key: jax.random.uniform(key, images.shape[1:], images.dtype, -1, 1)

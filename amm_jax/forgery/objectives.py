@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from amm_jax.forgery.loop import Image, Step
+from amm_jax.forgery.loop import Step
 from amm_jax.signals import Predict, example_gradient_norm, example_margin
-from amm_jax.views import flip_and_shift
+from amm_jax.views import Image, flip_and_shift
 
 Value = tuple[Float[Array, ""], None]
 

@@ -1,5 +1,7 @@
 """Pytrees as named arrays, and those as safetensors files."""
 
+from typing import Any
+
 import jax
 import numpy as np
 import safetensors.numpy
@@ -47,6 +49,11 @@ def unflatten(template: PyTree, tensors: Tensors) -> PyTree:
         return tensors[name].astype(leaf.dtype, copy=False)
 
     return jax.tree.map_with_path(fill, template)
+
+
+def blank(kind: Any) -> PyTree:
+    """The structure of a named tuple of arrays and of other such tuples, for `restore`."""
+    return kind(*map(blank, kind.__annotations__.values())) if hasattr(kind, "_fields") else 0
 
 
 def restore(structure: PyTree, tensors: Tensors) -> PyTree:

@@ -62,7 +62,7 @@ def _fit_robust(
             [seed, values_digest(examples)],
             lambda: tensors.flatten(robust.fit(seed, *examples)),
         )
-        return tensors.restore(robust.STRUCTURE, arrays)
+        return tensors.restore(tensors.blank(robust.Parameters), arrays)
 
     aimed: list[Any] = []
     for turn in range(_AIMED_ROUNDS):

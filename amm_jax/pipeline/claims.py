@@ -12,8 +12,7 @@ import numpy as np
 import scipy.stats
 from PIL import Image
 
-from amm_jax import metrics
-from amm_jax.config.schema import parse_epsilon
+from amm_jax import api, metrics
 from amm_jax.data import labels, sources
 from amm_jax.data.dataset import Dataset
 from amm_jax.data.decoding import Format
@@ -91,12 +90,9 @@ def forge_images(
         "score_aware": "score_aware@robust",
         "adaptive": f"adaptive@{max(kit.config.forge.adaptive_weights)}",
     }.get(method, method)
-    try:
-        budget = max(kit.config.forge.epsilon) if epsilon is None else parse_epsilon(epsilon)
-    except ValueError as error:
-        raise InputError(f"epsilon: {error}.") from None
-    if steps is not None and steps < 1:
-        raise InputError(f"steps must be 1 or more, not {steps}.")
+    budget = max(kit.config.forge.epsilon) if epsilon is None else api.checked_epsilon(epsilon)
+    steps = kit.forge.steps if steps is None else steps
+    api.check_steps(steps)
     data, queries = _read(kit, images)
     names, path = _file_names(data), absolute(out)
     if path.exists() and (
@@ -107,7 +103,7 @@ def forge_images(
             "Give a new folder."
         )
 
-    forged = dataclasses.replace(kit.forge, steps=steps or kit.forge.steps)(method, budget, queries)
+    forged = dataclasses.replace(kit.forge, steps=steps)(method, budget, queries)
     folder = RunFolder(path)
     for name, image in zip(names, forged.images[:], strict=True):
         buffer = io.BytesIO()

@@ -23,8 +23,6 @@ from amm_jax.report.findings import Trial
 from amm_jax.store.checkpoints import Checkpoints
 from amm_jax.store.folder import KIT, Arrays, RunFolder
 
-_LEAF: Any = 0
-
 
 @dataclasses.dataclass(frozen=True)
 class Kit:
@@ -123,15 +121,13 @@ def open_kit(location: Any, extensions: Extensions, progress: Progress) -> Kit:
     )
     has_robust = "robust" in header["aims"]
     structure = {
-        "profile": MemberProfile(*[_LEAF] * len(MemberProfile._fields)),
+        "profile": tensors.blank(MemberProfile),
         "aims": {
-            name: robust.STRUCTURE
-            if name in robust.NAMES
-            else aware.Aim(*[_LEAF] * len(aware.Aim._fields))
+            name: tensors.blank(robust.Parameters if name in robust.NAMES else aware.Aim)
             for name in header["aims"]
         },
-        "probing": probes.Moves(_LEAF, _LEAF) if has_robust else None,
-        "scores": {name: dict.fromkeys(keys, _LEAF) for name, keys in header["scores"].items()},
+        "probing": tensors.blank(probes.Moves) if has_robust else None,
+        "scores": {name: dict.fromkeys(keys, 0) for name, keys in header["scores"].items()},
     }
     stored = tensors.restore(structure, arrays)
     lab = Lab(None, progress, shape, config.run.batch_size)
