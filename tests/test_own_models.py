@@ -5,6 +5,7 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 import torchvision_like
@@ -167,3 +168,10 @@ def test_pure_functions_train_and_an_edit_to_them_trains_again(tmp_path):
             results["models"][0]["test_accuracy"] > 0.85
             and len(list(tmp_path.glob("checkpoints/*"))) == count
         )
+
+
+def test_an_edit_to_the_optimizer_trains_again(tmp_path):
+    config = small(shadows__count=0, forge__methods=[])
+    for count, rate in ((1, 0.01), (1, 0.01), (2, 0.02)):
+        amm_jax.train_ensemble(config, tmp_path, optimizer=optax.adam(rate), progress=False)
+        assert len(list(tmp_path.glob("checkpoints/*"))) == count

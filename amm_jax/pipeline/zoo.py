@@ -15,7 +15,7 @@ from amm_jax.ensemble import devices
 from amm_jax.ensemble.train import Job, train
 from amm_jax.errors import RunError
 from amm_jax.models import tensors
-from amm_jax.models.model import Architecture, Model, init_variables, with_precision
+from amm_jax.models.model import Architecture, Model, apply_training, init_variables, with_precision
 from amm_jax.pipeline.extensions import fingerprint
 from amm_jax.pipeline.lab import Queries, Subject
 from amm_jax.pipeline.study import Study
@@ -106,19 +106,31 @@ class _Workshop:
         )
 
     def _identity(self, trainer: Trainer) -> str:
-        recipe, extensions = vars(trainer.recipe), self.study.extensions
-        if extensions.architecture is None and extensions.optimizer is None:
-            return digest(
-                _TRAINING_VERSION, self.study.model_name, recipe, self.study.config.run.precision
-            )
+        """Built-in parts count by name, so tuning them retrains nothing; a user's, by program."""
+        study, shape, recipe = self.study, trainer.input_shape, vars(trainer.recipe)
 
-        def first_step(images: jax.Array) -> State:
-            return trainer.step(
-                trainer.init(np.uint32(0)), jax.random.key(0), images, jax.numpy.zeros(2, int)
-            )
+        def learn(key: jax.Array, images: jax.Array) -> Any:
+            variables = init_variables(trainer.architecture, key, shape)
 
-        program = fingerprint(first_step, np.ones((2, *trainer.input_shape), np.uint8))
-        return digest(_TRAINING_VERSION, program, {**recipe, "optimizer": None})
+            def total(params: Any) -> Any:
+                logits, changed = apply_training(
+                    trainer.architecture, {**variables, "params": params}, images, key
+                )
+                return logits.sum(), changed
+
+            return variables, jax.value_and_grad(total, has_aux=True)(variables["params"])
+
+        def update(gradients: Any, params: Any) -> Any:
+            optimizer = trainer.recipe.transformation(trainer.steps)
+            return optimizer.update(gradients, optimizer.init(params), params)
+
+        model = study.model_name
+        if study.extensions.architecture is not None:
+            model = fingerprint(learn, jax.random.key(0), np.ones((2, *shape), np.float32))
+        if study.extensions.optimizer is not None:
+            params = _template(self.architecture, shape)["params"]
+            recipe = {**recipe, "optimizer": fingerprint(update, params, params)}
+        return digest(_TRAINING_VERSION, model, recipe, study.config.run.precision)
 
     def checkpoints(self, order: Order) -> Checkpoints:
         data = self.study.data
