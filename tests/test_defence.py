@@ -4,6 +4,8 @@ from scipy.ndimage import gaussian_filter
 
 from amm_jax import metrics
 from amm_jax.defence import features, gradient, probes, robust
+from amm_jax.pipeline.results import matched_confidence
+from amm_jax.report.findings import Trial
 
 
 def test_ar_mia_is_the_log_of_the_paper_s_product():
@@ -74,3 +76,19 @@ def test_the_robust_score_finds_members_and_rejects_brittle_forgeries(rng, augme
     assert metrics.auc(members[0], honest[0]) > 0.85
     assert metrics.auc(members[0], forged[0]) > 0.95
     assert metrics.auc(members[1], forged[1]) > 0.95
+
+
+def test_matched_confidence_sees_the_slope_and_not_the_confidence(rng):
+    margins = rng.normal(7, 2, 4000), rng.normal(11, 2, 4000)
+
+    def aucs(flatter):
+        members, forged = (
+            {"mfd": -np.logaddexp(0, m) + rng.normal(-lower, 0.3, len(m))}
+            for m, lower in zip(margins, (0, flatter), strict=True)
+        )
+        return [
+            row["auc"] for row in matched_confidence(Trial("mfa", 0.1, members, forged, *margins))
+        ]
+
+    assert len(aucs(0)) >= 4 and np.allclose(aucs(0), 0.5, atol=0.12)
+    assert min(aucs(1)) > 0.95

@@ -226,7 +226,7 @@ class Forge:
     def collapse(self, epsilon: float, queries: Queries, norm: int) -> dict[str, list[Any]]:
         """The median margin and log gradient norm along MFA's steps."""
         forger, _, _ = self._forger("mfa")
-        out = self._run(
+        out = dataclasses.replace(self, lab=self.lab.for_few(len(queries)))._run(
             "Tracing mfa",
             forgers.trace_batch,
             (forger.ascent, norm),

@@ -83,6 +83,11 @@ class Lab:
         self.batch_size = batch_size or devices.default_batch_size(input_shape)
         self.model = functools.lru_cache(maxsize=4)(self._model)
 
+    def for_few(self, records: int) -> "Lab":
+        """For one slow job, whose records would not fill a batch on every device."""
+        each = -(-records // jax.device_count())
+        return Lab(self.folder, self.progress, self.input_shape, min(self.batch_size, each))
+
     def _model(self, subject: Subject, precision: str = "float32") -> Predict:
         return for_queries(subject.load(), self.input_shape, precision)
 

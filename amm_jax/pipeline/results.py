@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import log_expit
 
 from amm_jax import metrics
 from amm_jax.report.findings import Trial
 
 Row = dict[str, Any]
-_CONFIDENT = (
-    90  # the paper's detection AUC counts margins above this percentile of the non-members'
-)
+# The paper's detection AUC counts margins above this percentile of the non-members'.
+_CONFIDENT = 90
 _MIN_GROUP = 10
 
 
@@ -99,29 +99,26 @@ def by_class(scores: np.ndarray, is_member: np.ndarray, labels: np.ndarray) -> l
 
 
 def matched_confidence(trial: Trial, bins: int = 6) -> list[Row]:
-    """Gradient norms of members and forgeries whose margins fall in the same range."""
+    """Gradient norms of members and forgeries whose margins fall in the same range.
+
+    The norm has a factor of sigmoid(-margin), and within a range the forgeries' margins are still
+    the higher ones. So each norm gets the factor of the range's median margin in place of its own.
+    """
     assert trial.member_margins is not None and trial.margins is not None
-    edges = np.quantile(
-        np.concatenate([trial.member_margins, trial.margins]), np.linspace(0, 1, bins + 1)
-    )
-    places = [
-        np.digitize(margins, edges[1:-1]) for margins in (trial.member_margins, trial.margins)
-    ]
-    rows = []
+    margins = np.concatenate([trial.member_margins, trial.margins])
+    slopes = np.concatenate([trial.members["mfd"], trial.negatives["mfd"]]) - log_expit(-margins)
+    is_member = np.arange(len(margins)) < len(trial.member_margins)
+    edges = np.quantile(margins, np.linspace(0, 1, bins + 1))
+    places, rows = np.digitize(margins, edges[1:-1]), []
     for i in range(bins):
-        members, forged = (
-            trial.members["mfd"][places[0] == i],
-            trial.negatives["mfd"][places[1] == i],
-        )
+        members, forged = (slopes[(places == i) & side] for side in (is_member, ~is_member))
         if min(len(members), len(forged)) >= _MIN_GROUP:
-            medians = {
-                "member_log_norm": float(np.median(members)),
-                "forged_log_norm": float(np.median(forged)),
-            }
+            factor = log_expit(-np.median(margins[places == i]))
             rows.append(
                 {
                     "margins": edges[i : i + 2].tolist(),
-                    **medians,
+                    "member_log_norm": float(np.median(members) + factor),
+                    "forged_log_norm": float(np.median(forged) + factor),
                     "auc": metrics.auc(members, forged),
                 }
             )
