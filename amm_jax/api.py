@@ -15,7 +15,7 @@ from amm_jax.ensemble import devices
 from amm_jax.ensemble.mapping import BATCHES_PER_CALL, map_records
 from amm_jax.errors import InputError
 from amm_jax.forgery import forgers, objectives
-from amm_jax.models.model import count_outputs, for_queries, is_traced
+from amm_jax.models.model import count_outputs, for_queries, is_traced, map_pixels
 from amm_jax.signals import Predict
 from amm_jax.views import to_unit
 
@@ -81,6 +81,7 @@ def check_steps(steps: int) -> None:
 
 
 def _over(
+    predict: Predict,
     function: Callable[..., PyTree],
     static: tuple[Hashable, ...],
     shared: PyTree,
@@ -90,11 +91,11 @@ def _over(
 ) -> PyTree:
     if is_traced((shared, columns)):  # inside the caller's own jit or vmap
         return function(*static, shared, *columns)
-    if batch_size is None:  # a handful of images is not padded to a whole batch
+    if batch_size is None:
+        batch_size = devices.default_batch_size(map_pixels(predict, columns[0].shape[1:]))
         each = max(2, -(-len(columns[0]) // jax.local_device_count()))  # one row multiplies slowly
-        batch_size = min(
-            devices.default_batch_size(columns[0].shape[1:]), 1 << (each - 1).bit_length()
-        )
+        if 2 * each <= batch_size:  # a handful of images is not padded to whole batches
+            batch_size, per_call = 1 << (each - 1).bit_length(), 1
     return map_records(function, static, shared, columns, batch_size, per_call)
 
 
@@ -107,7 +108,7 @@ def margins(
 ) -> Float[Array, " n"]:
     """z_y - logsumexp(z_j, j != y) for each image: the signal that all the attacks read."""
     predict, *columns = _checked(predict, images, labels)
-    return jax.device_put(_over(signals.margins, (), predict, columns, batch_size))
+    return jax.device_put(_over(predict, signals.margins, (), predict, columns, batch_size))
 
 
 def input_gradient_norm(
@@ -121,7 +122,7 @@ def input_gradient_norm(
 ) -> Float[Array, " n"]:
     """The norm of the loss's gradient in each image. Past a margin of 87 only its `log` is > 0."""
     predict, *columns = _checked(predict, images, labels)
-    log_norms = _over(_log_norms, (ord,), predict, columns, batch_size)
+    log_norms = _over(predict, _log_norms, (ord,), predict, columns, batch_size)
     return jax.device_put(log_norms) if log else jnp.exp(log_norms)
 
 
@@ -180,7 +181,13 @@ def forge(
     shared = (knowledge, forger.budget(epsilon, steps))
     seeds = np.random.default_rng(seed).integers(2**32, size=len(images), dtype=np.uint32)
     forged, finite = _over(
-        forgers.forge_batch, (forger.ascent,), shared, (images, labels, seeds), batch_size, 1
+        target,
+        forgers.forge_batch,
+        (forger.ascent,),
+        shared,
+        (images, labels, seeds),
+        batch_size,
+        1,
     )
     if not is_traced(finite) and not finite.all():
         raise InputError(
@@ -189,6 +196,7 @@ def forge(
         )
     if over_views is not None:
         forged = _over(
+            target,
             forgers.match_batch,
             (over_views,),
             shared,

@@ -1,5 +1,7 @@
 """The attacks' formulas. With augmented views, view 0 is the query as it came."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.nn import log_sigmoid, logsumexp, softplus
@@ -26,8 +28,13 @@ def _with_views(signals: Signals) -> tuple[Array, Array, Array, Array, Array]:
     return target, shadows, in_mask[..., None], population, population_shadows
 
 
-def _mean(values: Float[Array, "m n v"], chosen: Bool[Array, "m n 1"]) -> Float[Array, "n v"]:
-    return jnp.where(chosen, values, 0).sum(0) / chosen.sum(0)
+def _sums(terms: Callable[..., tuple[Array, ...]], *per_shadow: Array) -> tuple[Array, ...]:
+    """Adds `terms` up one shadow at a time, so that nothing as large as the signals is made."""
+    shapes = jax.eval_shape(terms, *(array[0] for array in per_shadow))
+    zeros = tuple(jnp.zeros(s.shape, jnp.result_type(s.dtype, float)) for s in shapes)
+    return jax.lax.scan(
+        lambda sums, row: (tuple(map(jnp.add, sums, terms(*row))), None), zeros, per_shadow
+    )[0]
 
 
 @jax.jit
@@ -44,23 +51,38 @@ def attack_r(signals: Signals) -> Float[Array, " n"]:
     the remaining 1 / (K + 1) falls as the reciprocal of the loss.
     """
     target, shadows, in_mask, _, _ = _with_views(signals)
-    own, others, out = softplus(-target[:, 0]), softplus(-shadows[..., 0]), ~in_mask[..., 0]
-    lower, higher = out & (others < own[None]), out & (others > own[None])
-    below, above = jnp.where(lower, others, 0).max(0), jnp.where(higher, others, jnp.inf).min(0)
-    tied = (out & ~lower & ~higher).sum(0)
+    own, shadows, out = target[:, 0], shadows[..., 0], ~in_mask[..., 0]
+
+    def narrow(
+        ends: tuple[Array, Array], row: tuple[Array, Array]
+    ) -> tuple[tuple[Array, Array], None]:
+        margin, counts = row
+        return (
+            jnp.where(counts & (margin > own), jnp.minimum(ends[0], margin), ends[0]),
+            jnp.where(counts & (margin < own), jnp.maximum(ends[1], margin), ends[1]),
+        ), None
+
+    # The loss falls as the margin rises, so only the two neighbours' losses are needed.
+    far = jnp.full(own.shape, jnp.inf, jnp.result_type(shadows, float))
+    below, above = (softplus(-end) for end in jax.lax.scan(narrow, (far, -far), (shadows, out))[0])
+    higher, tied, total = _sums(lambda m, o: (o & (m < own), o & (m == own), o), shadows, out)
+    own = softplus(-own)
     within = jnp.where(
-        higher.any(0), 1 - (own - below) / (above - below), below / jnp.maximum(own, _TINY)
+        higher > 0,
+        1 - (own - below) / jnp.maximum(above - below, _TINY),
+        below / jnp.maximum(own, _TINY),
     )
-    return (higher.sum(0) + jnp.where(tied > 0, (tied + 1) / 2, within)) / (out.sum(0) + 1)
+    return (higher + jnp.where(tied > 0, (tied + 1) / 2, within)) / (total + 1)
 
 
 def _residuals(
     shadows: Array, chosen: Array
 ) -> tuple[Float[Array, "n v"], Float[Array, "n v"], Array]:
     """Each record's mean, its sum of squared residuals, and their degrees of freedom."""
-    mean = _mean(shadows, chosen)
-    squares = jnp.where(chosen, jnp.square(shadows - mean[None]), 0).sum(0)
-    return mean, squares, jnp.broadcast_to(jnp.maximum(chosen.sum(0) - 1, 0), squares.shape)
+    total, count = _sums(lambda m, c: (jnp.where(c, m, 0), c), shadows, chosen)
+    mean = total / count
+    (squares,) = _sums(lambda m, c: (jnp.where(c, jnp.square(m - mean), 0),), shadows, chosen)
+    return mean, squares, jnp.broadcast_to(jnp.maximum(count - 1, 0), squares.shape)
 
 
 @jax.jit
@@ -100,10 +122,17 @@ def lira_offline(signals: Signals, spreads: Spreads | None = None) -> Float[Arra
 
 
 def _mean_margin(
-    shadows: Float[Array, "m n v"], weights: Float[Array, "#m #n 1"]
+    shadows: Float[Array, "m n v"],
+    in_mask: Bool[Array, "m n 1"] | None = None,
+    weights: tuple[ArrayLike, ArrayLike] = (0.0, 1.0),
 ) -> Float[Array, "n v"]:
-    """The logit of the shadows' weighted mean probability, precise at both ends."""
-    right, wrong = ((weights * jax.nn.sigmoid(sign * shadows)).sum(0) for sign in (1, -1))
+    """The logit of the mean probability, precise at both ends. `weights` are for IN and OUT."""
+
+    def terms(margin: Array, is_in: Array) -> tuple[Array, ...]:
+        return tuple(jnp.where(is_in, *weights) * jax.nn.sigmoid(s * margin) for s in (1, -1))
+
+    in_mask = jnp.zeros(len(shadows), bool) if in_mask is None else in_mask
+    right, wrong = _sums(terms, shadows, in_mask)
     return jnp.log(jnp.maximum(right, _TINY)) - jnp.log(jnp.maximum(wrong, _TINY))
 
 
@@ -123,7 +152,7 @@ def population_log_ratios(
     target: Float[Array, "p v"], shadows: Float[Array, "m p v"], a: float
 ) -> Float[Array, "p v"]:
     """Every shadow is OUT for the population."""
-    return offline_log_ratio(target, _mean_margin(shadows, jnp.ones((1, 1, 1))), a)
+    return offline_log_ratio(target, _mean_margin(shadows), a)
 
 
 def _dominated(
@@ -144,7 +173,7 @@ def _dominated(
 def rmia(signals: Signals, a: float = 0.3, gamma: float = 1.0) -> Float[Array, " n"]:
     """Offline RMIA (Zarifzadeh et al. 2024), from each record's OUT shadows."""
     target, shadows, in_mask, population, population_shadows = _with_views(signals)
-    own = offline_log_ratio(target, _mean_margin(shadows, 1.0 * ~in_mask), a)
+    own = offline_log_ratio(target, _mean_margin(shadows, in_mask), a)
     return _dominated(own, population_log_ratios(population, population_shadows, a), gamma)
 
 
@@ -152,11 +181,8 @@ def rmia(signals: Signals, a: float = 0.3, gamma: float = 1.0) -> Float[Array, "
 def rmia_online(signals: Signals, gamma: float = 1.0) -> Float[Array, " n"]:
     """Online RMIA: the reference probability is the mean of the IN and the OUT means."""
     target, shadows, in_mask, population, population_shadows = _with_views(signals)
-    weights = 1 / jnp.where(
-        in_mask, in_mask.sum(0, keepdims=True), (~in_mask).sum(0, keepdims=True)
-    )
-    own = log_sigmoid(target) - log_sigmoid(_mean_margin(shadows, weights))
-    others = log_sigmoid(population) - log_sigmoid(
-        _mean_margin(population_shadows, jnp.ones((1, 1, 1)))
-    )
+    (inside,) = _sums(lambda is_in: (is_in,), in_mask)
+    weights = 1 / inside, 1 / (len(shadows) - inside)
+    own = log_sigmoid(target) - log_sigmoid(_mean_margin(shadows, in_mask, weights))
+    others = log_sigmoid(population) - log_sigmoid(_mean_margin(population_shadows))
     return _dominated(own, others, gamma)

@@ -90,11 +90,10 @@ def data_allowance() -> int:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**31) // 4
 
 
-def default_batch_size(input_shape: tuple[int, ...]) -> int:
+def default_batch_size(pixels: int) -> int:
     """Images a device takes at once in a query: on a CPU, few enough to stay in its cache."""
-    pixels = 2**17 if jax.default_backend() == "cpu" else 2**21
-    fitting = max(8, pixels // (input_shape[0] * input_shape[1]))
-    return min(1 << (fitting.bit_length() - 1), 128 if jax.default_backend() == "cpu" else 1024)
+    budget, most = (2**17, 128) if jax.default_backend() == "cpu" else (2**21, 1024)
+    return min(1 << (max(8, budget // pixels).bit_length() - 1), most)
 
 
 def describe() -> str:

@@ -57,11 +57,12 @@ def _unstack(state: State, slot: int) -> State:
 
 
 def _train_round(
-    jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int], None]
-) -> None:
+    jobs: Sequence[Job], stride: int, checkpoint_seconds: float, advance: Callable[[int], None]
+) -> int:
+    """Starts with calls of `stride` steps, and returns the stride that proved to suit."""
     trainer, local = jobs[0].trainer, jax.local_device_count()
     init, run, place = _pmapped(trainer)
-    fresh = [jax.device_get(init(np.uint32(job.seed))) for job in jobs]
+    fresh = jax.device_get([init(np.uint32(job.seed)) for job in jobs])
     starts = [job.resume(state) or (0, state) for job, state in zip(jobs, fresh, strict=True)]
     # A spare device gets a copy that counts as finished, so the last round compiles nothing new.
     slots = [*jobs, *[jobs[0]] * (local - len(jobs))]
@@ -89,7 +90,7 @@ def _train_round(
     if resident:
         data = load([np.arange(trainer.steps_per_epoch * batch) % len(job.labels) for job in slots])
 
-    stride, saved_at = 1, time.monotonic()
+    saved_at = time.monotonic()
     while (done < trainer.steps).any():
         began = time.monotonic()
         counts = np.minimum(trainer.steps - done, stride)
@@ -110,11 +111,8 @@ def _train_round(
         losses, done = np.asarray(state.loss), done + counts
         advance(int(counts.sum()))
         now = time.monotonic()
-        stride = int(
-            np.clip(
-                stride * min(_SECONDS_PER_CALL, checkpoint_seconds) / (now - began), 1, capacity
-            )
-        )
+        fitting = counts.max() * min(_SECONDS_PER_CALL, checkpoint_seconds) / (now - began)
+        stride = int(np.clip(fitting, 1, capacity))
         due = now - saved_at >= checkpoint_seconds
         saved_at = now if due else saved_at
         for slot, job in enumerate(jobs):
@@ -122,6 +120,7 @@ def _train_round(
                 due or done[slot] == trainer.steps or not np.isfinite(losses[slot])
             ):
                 _save(job, int(done[slot]), _unstack(state, slot))
+    return stride
 
 
 def _save(job: Job, step: int, state: State) -> None:
@@ -137,6 +136,6 @@ def train(jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int
     """Trains each job to its end, saving on the way. `advance` counts the steps."""
     local = jax.local_device_count()
     for _, run in itertools.groupby(jobs, lambda job: job.trainer):
-        alike = list(run)
+        alike, stride = list(run), 1
         for start in range(0, len(alike), local):
-            _train_round(alike[start : start + local], checkpoint_seconds, advance)
+            stride = _train_round(alike[start : start + local], stride, checkpoint_seconds, advance)

@@ -172,6 +172,13 @@ def features(predict: Predict, images: Float[Array, "b h w c"]) -> Float[Array, 
     return predict.features(images) if isinstance(predict, Model) else predict(images)
 
 
+def map_pixels(model: Predict | Architecture | None, input_shape: tuple[int, ...]) -> int:
+    """A rough measure of the working memory that one image takes."""
+    architecture = model.architecture if isinstance(model, Model) else model
+    wide = isinstance(architecture, Network) and architecture.keeps_resolution
+    return input_shape[0] * input_shape[1] * (4 if wide else 1)
+
+
 def count_outputs(predict: Predict, input_shape: tuple[int, ...]) -> int:
     """The classes of a model, after checking that it takes such images."""
     leaves, structure = jax.tree.flatten(_as_pytree(predict))

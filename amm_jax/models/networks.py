@@ -21,6 +21,11 @@ class Network(nn.Module):
     trim: bool = True
     dtype: str = "float32"
 
+    @property
+    def keeps_resolution(self) -> bool:
+        """Whether its first maps are as large as the image, and so take far more memory."""
+        return False
+
     def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
         raise NotImplementedError
 
@@ -76,6 +81,10 @@ class ResNet(Network):
     bottleneck: bool = False
     small_stem: bool = False
 
+    @property
+    def keeps_resolution(self) -> bool:
+        return self.small_stem
+
     def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
         x = _spatial_first(x)
         if self.small_stem:
@@ -104,6 +113,10 @@ class ResNet(Network):
 
 class WideResNet(Network):
     """WRN-28-2 (Zagoruyko and Komodakis 2016), with pre-activation blocks."""
+
+    @property
+    def keeps_resolution(self) -> bool:
+        return True
 
     def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
         def activate(x: Array, name: str) -> Array:

@@ -9,9 +9,11 @@ import numpy as np
 
 from amm_jax.config import Config, load_config
 from amm_jax.defence import probes, robust
+from amm_jax.ensemble import devices
 from amm_jax.errors import InputError
 from amm_jax.forgery import aware
 from amm_jax.models import tensors
+from amm_jax.models.model import map_pixels
 from amm_jax.pipeline.extensions import Extensions
 from amm_jax.pipeline.forging import Forge, MemberProfile
 from amm_jax.pipeline.lab import Lab, Subject
@@ -130,7 +132,8 @@ def open_kit(location: Any, extensions: Extensions, progress: Progress) -> Kit:
         "scores": {name: dict.fromkeys(keys, 0) for name, keys in header["scores"].items()},
     }
     stored = tensors.restore(structure, arrays)
-    lab = Lab(None, progress, shape, config.run.batch_size)
+    fitting = devices.default_batch_size(map_pixels(target.load(), shape))
+    lab = Lab(None, progress, shape, config.run.batch_size or fitting)
     forge = Forge.of(
         config, lab, target, own, stored["profile"], extensions.forgers, stored["aims"]
     )

@@ -77,10 +77,10 @@ class Lab:
         folder: RunFolder | None,
         progress: Progress,
         input_shape: tuple[int, ...],
-        batch_size: int | None,
+        batch_size: int,
     ) -> None:
         self.folder, self.progress, self.input_shape = folder, progress, input_shape
-        self.batch_size = batch_size or devices.default_batch_size(input_shape)
+        self.batch_size = batch_size
         self.model = functools.lru_cache(maxsize=4)(self._model)
 
     def for_few(self, records: int) -> "Lab":

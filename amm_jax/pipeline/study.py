@@ -17,6 +17,7 @@ from amm_jax.data.dataset import Dataset
 from amm_jax.data.decoding import Format
 from amm_jax.data.split import Split, make_split
 from amm_jax.digest import digest
+from amm_jax.ensemble import devices
 from amm_jax.errors import InputError
 from amm_jax.models import loading, tensors
 from amm_jax.models.model import (
@@ -26,6 +27,7 @@ from amm_jax.models.model import (
     count_outputs,
     for_queries,
     init_model,
+    map_pixels,
 )
 from amm_jax.models.networks import Network, network
 from amm_jax.pipeline.extensions import Extensions, fingerprint
@@ -213,7 +215,8 @@ def prepare(
     given = target and Subject(
         "target", model_digest(target, data.input_shape), lambda: target, split.members
     )
-    lab = Lab(folder, progress, data.input_shape, config.run.batch_size)
+    fitting = devices.default_batch_size(map_pixels(target or architecture, data.input_shape))
+    lab = Lab(folder, progress, data.input_shape, config.run.batch_size or fitting)
     return Study(
         config,
         extensions,
