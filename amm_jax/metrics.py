@@ -18,8 +18,8 @@ class Roc(NamedTuple):
 
 
 def _share_below(values: Scores, reference: Scores) -> Scores:
-    """For each value, the share of `reference` under it, with ties counted half."""
-    reference = np.sort(reference)
+    """For each value, smallest first, the share of `reference` under it. A tie counts half."""
+    values, reference = np.sort(values), np.sort(reference)
     below = np.searchsorted(reference, values, "left") + np.searchsorted(reference, values, "right")
     return below / (2 * len(reference))
 

@@ -114,7 +114,7 @@ def as_text(array: np.ndarray) -> np.ndarray:
 
 
 def as_flags(array: np.ndarray, source: object) -> Bool[np.ndarray, "..."]:
-    if array.dtype.kind not in "buif" or not np.isin(array, (0, 1)).all():
+    if array.dtype.kind not in "buif" or not ((array == 0) | (array == 1)).all():
         raise InputError(f"{source} must hold only true and false, or 1 and 0.")
     return array.astype(bool)
 

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -32,11 +32,17 @@ def _cell(value: object) -> object:
     return int(value) if isinstance(value, bool | np.bool_) else value
 
 
+def _cells(column: Any) -> Iterable[object]:
+    if isinstance(column, np.ndarray) and column.dtype.kind in "iuf":
+        return column.astype(str).tolist()
+    return map(_cell, column)
+
+
 def to_csv(columns: Mapping[str, Any]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
-    writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
+    writer.writerows(zip(*map(_cells, columns.values()), strict=True))
     return text.getvalue()
 
 
