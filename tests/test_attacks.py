@@ -1,5 +1,6 @@
 """Each score against a plain float64 loop that follows its paper."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -128,3 +129,18 @@ def test_offline_attacks_never_read_an_in_shadow(rng, name):
     spoiled = signals._replace(shadows=np.where(signals.in_mask, np.float32(-50), signals.shadows))
     score = ATTACKS[name].score
     np.testing.assert_array_equal(score(spoiled, Settings()), score(signals, Settings()))
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+def test_working_memory_is_a_fraction_of_the_signals(rng, name):
+    signals, _ = simulate(rng, records=2000, shadows=64)
+    compiled = jax.jit(ATTACKS[name].score).lower(signals, Settings()).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < signals.shadows.nbytes / 2
+
+
+def test_attack_r_orders_margins_whose_losses_underflow(rng):
+    signals, _ = simulate(rng)
+    shifted = signals._replace(target=signals.target + 200, shadows=signals.shadows + 200)
+    beaten = ((shifted.shadows < shifted.target) & ~signals.in_mask).sum(0)
+    levels = 5 * np.asarray(attacks.attack_r(shifted))
+    assert (levels > beaten - 1e-5).all() and (levels < beaten + 1 + 1e-5).all()

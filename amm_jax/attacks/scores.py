@@ -69,7 +69,7 @@ def attack_r(signals: Signals) -> Float[Array, " n"]:
     own = softplus(-own)
     within = jnp.where(
         higher > 0,
-        1 - (own - below) / jnp.maximum(above - below, _TINY),
+        1 - jnp.clip((own - below) / jnp.maximum(above - below, _TINY), 0, 1),
         below / jnp.maximum(own, _TINY),
     )
     return (higher + jnp.where(tied > 0, (tied + 1) / 2, within)) / (total + 1)
