@@ -29,7 +29,7 @@ def _with_views(signals: Signals) -> tuple[Array, Array, Array, Array, Array]:
 
 
 def _sums(terms: Callable[..., tuple[Array, ...]], *per_shadow: Array) -> tuple[Array, ...]:
-    """Adds `terms` up one shadow at a time, so that nothing as large as the signals is made."""
+    """Adds `terms` up one shadow at a time, so that no term is as large as the signals."""
     shapes = jax.eval_shape(terms, *(array[0] for array in per_shadow))
     zeros = tuple(jnp.zeros(s.shape, jnp.result_type(s.dtype, float)) for s in shapes)
     return jax.lax.scan(
