@@ -132,11 +132,10 @@ def test_offline_attacks_never_read_an_in_shadow(rng, name):
 
 
 @pytest.mark.parametrize("name", ATTACKS)
-def test_working_memory_holds_one_copy_of_the_signals_at_most(rng, name):
-    """jax 0.10 copies them to add the views' axis, and 0.12 does not."""
+def test_working_memory_is_a_fraction_of_the_signals(rng, name):
     signals, _ = simulate(rng, records=2000, shadows=64)
     compiled = jax.jit(ATTACKS[name].score).lower(signals, Settings()).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 1.5 * signals.shadows.nbytes
+    assert compiled.memory_analysis().temp_size_in_bytes < signals.shadows.nbytes / 2
 
 
 def test_attack_r_orders_margins_whose_losses_underflow(rng):

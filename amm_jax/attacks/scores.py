@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.nn import log_sigmoid, logsumexp, softplus
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Shaped
 
 from amm_jax.signals import Signals
 
@@ -14,27 +14,25 @@ _TINY = 1e-30
 _OWN_VARIANCE_FROM = 64  # shadows; with fewer, LiRA pools the variance over the records
 
 
+def _row(values: Shaped[Array, "n *views"]) -> Shaped[Array, "n v"]:
+    return values if values.ndim == 2 else values[:, None]
+
+
 def _with_views(signals: Signals) -> tuple[Array, Array, Array, Array, Array]:
-    """The five arrays, each with a last axis for the views."""
+    """The target's arrays get an axis for the views. The shadows' get it row by row, uncopied."""
     target, shadows, in_mask, population, population_shadows = map(jnp.asarray, signals)
-    if target.ndim == 1:
-        return (
-            target[:, None],
-            shadows[..., None],
-            in_mask[..., None],
-            population[:, None],
-            population_shadows[..., None],
-        )
-    return target, shadows, in_mask[..., None], population, population_shadows
+    return _row(target), shadows, in_mask, _row(population), population_shadows
 
 
 def _sums(terms: Callable[..., tuple[Array, ...]], *per_shadow: Array) -> tuple[Array, ...]:
     """Adds `terms` up one shadow at a time, so that no term is as large as the signals."""
-    shapes = jax.eval_shape(terms, *(array[0] for array in per_shadow))
+    shapes = jax.eval_shape(terms, *(_row(array[0]) for array in per_shadow))
     zeros = tuple(jnp.zeros(s.shape, jnp.result_type(s.dtype, float)) for s in shapes)
-    return jax.lax.scan(
-        lambda sums, row: (tuple(map(jnp.add, sums, terms(*row))), None), zeros, per_shadow
-    )[0]
+
+    def add(sums: tuple[Array, ...], rows: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
+        return tuple(map(jnp.add, sums, terms(*map(_row, rows)))), None
+
+    return jax.lax.scan(add, zeros, per_shadow)[0]
 
 
 @jax.jit
@@ -51,12 +49,12 @@ def attack_r(signals: Signals) -> Float[Array, " n"]:
     the remaining 1 / (K + 1) falls as the reciprocal of the loss.
     """
     target, shadows, in_mask, _, _ = _with_views(signals)
-    own, shadows, out = target[:, 0], shadows[..., 0], ~in_mask[..., 0]
+    own, shadows, out = target[:, :1], shadows[..., 0] if shadows.ndim == 3 else shadows, ~in_mask
 
     def narrow(
         ends: tuple[Array, Array], row: tuple[Array, Array]
     ) -> tuple[tuple[Array, Array], None]:
-        margin, counts = row
+        margin, counts = map(_row, row)
         return (
             jnp.where(counts & (margin > own), jnp.minimum(ends[0], margin), ends[0]),
             jnp.where(counts & (margin < own), jnp.maximum(ends[1], margin), ends[1]),
@@ -72,7 +70,7 @@ def attack_r(signals: Signals) -> Float[Array, " n"]:
         1 - jnp.clip((own - below) / jnp.maximum(above - below, _TINY), 0, 1),
         below / jnp.maximum(own, _TINY),
     )
-    return (higher + jnp.where(tied > 0, (tied + 1) / 2, within)) / (total + 1)
+    return ((higher + jnp.where(tied > 0, (tied + 1) / 2, within)) / (total + 1))[:, 0]
 
 
 def _residuals(
@@ -122,8 +120,8 @@ def lira_offline(signals: Signals, spreads: Spreads | None = None) -> Float[Arra
 
 
 def _mean_margin(
-    shadows: Float[Array, "m n v"],
-    in_mask: Bool[Array, "m n 1"] | None = None,
+    shadows: Float[Array, "m n *views"],
+    in_mask: Bool[Array, "m n"] | None = None,
     weights: tuple[ArrayLike, ArrayLike] = (0.0, 1.0),
 ) -> Float[Array, "n v"]:
     """The logit of the mean probability, precise at both ends. `weights` are for IN and OUT."""
@@ -131,7 +129,7 @@ def _mean_margin(
     def terms(margin: Array, is_in: Array) -> tuple[Array, ...]:
         return tuple(jnp.where(is_in, *weights) * jax.nn.sigmoid(s * margin) for s in (1, -1))
 
-    in_mask = jnp.zeros(len(shadows), bool) if in_mask is None else in_mask
+    in_mask = jnp.zeros((len(shadows), 1), bool) if in_mask is None else in_mask
     right, wrong = _sums(terms, shadows, in_mask)
     return jnp.log(jnp.maximum(right, _TINY)) - jnp.log(jnp.maximum(wrong, _TINY))
 
@@ -149,7 +147,7 @@ def offline_log_ratio(
 
 @jax.jit
 def population_log_ratios(
-    target: Float[Array, "p v"], shadows: Float[Array, "m p v"], a: float
+    target: Float[Array, "p v"], shadows: Float[Array, "m p *views"], a: float
 ) -> Float[Array, "p v"]:
     """Every shadow is OUT for the population."""
     return offline_log_ratio(target, _mean_margin(shadows), a)
