@@ -11,11 +11,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from amm_jax import signals
 from amm_jax.config.schema import parse_epsilon
-from amm_jax.ensemble import devices
-from amm_jax.ensemble.mapping import BATCHES_PER_CALL, map_records
 from amm_jax.errors import InputError
 from amm_jax.forgery import forgers, objectives
 from amm_jax.models.model import count_outputs, for_queries, is_traced, map_pixels
+from amm_jax.runtime import devices
+from amm_jax.runtime.mapping import BATCHES_PER_CALL, map_records
 from amm_jax.signals import Predict
 from amm_jax.views import to_unit
 

@@ -69,7 +69,7 @@ def _join(distributed: bool, coordinator: str | None, hosts: int | None, host: i
     joins = distributed or (coordinator, hosts, host) != (None, None, None)
     if joins:
         _supervise()
-    from amm_jax.ensemble import devices
+    from amm_jax.runtime import devices
 
     devices.configure()
     if joins:

@@ -21,8 +21,8 @@ from contest import CIFAR, KINDS, Contest, Shape, race, train_models
 
 import amm_jax
 from amm_jax.attacks import ATTACKS, Settings, score_all
-from amm_jax.ensemble import devices
 from amm_jax.models.model import Model
+from amm_jax.runtime import devices
 from amm_jax.training import Recipe
 
 

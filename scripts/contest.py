@@ -11,9 +11,9 @@ import numpy as np
 
 import amm_jax
 from amm_jax.data.dataset import Rows
-from amm_jax.ensemble.train import Job, train
 from amm_jax.models import tensors
 from amm_jax.models.model import Model, with_precision
+from amm_jax.runtime.train import Job, train
 from amm_jax.training import Recipe, State, Trainer
 
 Shape = tuple[int, int, int]

@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 
 import amm_jax
-from amm_jax.ensemble import devices
+from amm_jax.runtime import devices
 
 
 def table(path):

@@ -14,8 +14,8 @@ from etils import epath
 
 import amm_jax
 from amm_jax.models import checkpoint, tensors
-from amm_jax.store.checkpoints import Checkpoints
-from amm_jax.store.folder import RunFolder
+from amm_jax.runtime.checkpoints import Checkpoints
+from amm_jax.runtime.folder import RunFolder
 
 # How many runs are killed at random. docs/scaling.md gives the command for twenty.
 KILLS = int(os.environ.get("AMM_JAX_KILLS", "2"))

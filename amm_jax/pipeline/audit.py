@@ -9,7 +9,6 @@ from amm_jax.config import Config, ConfigSource, load_config
 from amm_jax.config.reading import to_toml
 from amm_jax.defence import probes
 from amm_jax.digest import seed_from
-from amm_jax.ensemble import devices
 from amm_jax.errors import InputError
 from amm_jax.pipeline import calibrating, describing, kit, outputs, results, zoo
 from amm_jax.pipeline.extensions import Extensions
@@ -21,8 +20,9 @@ from amm_jax.pipeline.scoring import joined, score_sets
 from amm_jax.pipeline.study import Study, prepare
 from amm_jax.progress import Progress
 from amm_jax.report.findings import Trial
+from amm_jax.runtime import devices
+from amm_jax.runtime.folder import CONFIG, KIT, Location, RunFolder
 from amm_jax.signals import Predict
-from amm_jax.store.folder import CONFIG, KIT, Location, RunFolder
 
 _DEFAULT_EVALUATED = 2000
 

@@ -17,7 +17,6 @@ from amm_jax.data import labels, sources
 from amm_jax.data.dataset import Dataset
 from amm_jax.data.decoding import Format
 from amm_jax.defence import robust
-from amm_jax.ensemble import devices
 from amm_jax.errors import InputError
 from amm_jax.pipeline import observing, outputs
 from amm_jax.pipeline.extensions import Extensions
@@ -25,8 +24,9 @@ from amm_jax.pipeline.kit import Kit, open_kit
 from amm_jax.pipeline.lab import Queries
 from amm_jax.pipeline.plan import FORGER_NAMES
 from amm_jax.progress import Progress
+from amm_jax.runtime import devices
+from amm_jax.runtime.folder import FORMAT, Location, RunFolder, absolute
 from amm_jax.signals import Predict
-from amm_jax.store.folder import FORMAT, Location, RunFolder, absolute
 
 EVIDENCE, NO_EVIDENCE, FORGED = "evidence of membership", "no evidence", "looks forged"
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amm_jax.ensemble import devices
 from amm_jax.pipeline import checks, geometry, outputs, results
 from amm_jax.pipeline.forging import Forge
 from amm_jax.pipeline.lab import Queries
@@ -13,6 +12,7 @@ from amm_jax.pipeline.plan import DETECTORS
 from amm_jax.pipeline.scoring import Calibration
 from amm_jax.pipeline.study import Study
 from amm_jax.report.findings import Findings, Records, Trial
+from amm_jax.runtime import devices
 
 _TRACED, _SHOWN = 64, 8
 

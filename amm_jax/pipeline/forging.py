@@ -19,7 +19,7 @@ from amm_jax.pipeline import observing
 from amm_jax.pipeline.extensions import fingerprint
 from amm_jax.pipeline.lab import Lab, Queries, Subject, values_digest
 from amm_jax.report.findings import in_levels
-from amm_jax.store.folder import Arrays
+from amm_jax.runtime.folder import Arrays
 
 _QUANTILES = np.linspace(0, 1, 129)[1:-1]
 _PROFILED = 1000

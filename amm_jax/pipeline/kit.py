@@ -9,7 +9,6 @@ import numpy as np
 
 from amm_jax.config import Config, load_config
 from amm_jax.defence import probes, robust
-from amm_jax.ensemble import devices
 from amm_jax.errors import InputError
 from amm_jax.forgery import aware
 from amm_jax.models import tensors
@@ -22,8 +21,9 @@ from amm_jax.pipeline.study import Study, given_target, make_architecture, model
 from amm_jax.pipeline.zoo import stored_subject
 from amm_jax.progress import Progress
 from amm_jax.report.findings import Trial
-from amm_jax.store.checkpoints import Checkpoints
-from amm_jax.store.folder import KIT, Arrays, RunFolder
+from amm_jax.runtime import devices
+from amm_jax.runtime.checkpoints import Checkpoints
+from amm_jax.runtime.folder import KIT, Arrays, RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,12 +12,12 @@ from jaxtyping import Bool, Int, PyTree, UInt8
 import amm_jax
 from amm_jax.data.dataset import Dataset, Rows
 from amm_jax.digest import digest
-from amm_jax.ensemble import devices
-from amm_jax.ensemble.mapping import BATCHES_PER_CALL, map_records
 from amm_jax.models.model import for_queries
 from amm_jax.progress import Advance, Progress
+from amm_jax.runtime import devices
+from amm_jax.runtime.folder import Arrays, RunFolder
+from amm_jax.runtime.mapping import BATCHES_PER_CALL, map_records
 from amm_jax.signals import Predict
-from amm_jax.store.folder import Arrays, RunFolder
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

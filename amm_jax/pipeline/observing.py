@@ -18,8 +18,8 @@ from amm_jax.models.model import features
 from amm_jax.pipeline.extensions import fingerprint
 from amm_jax.pipeline.lab import Lab, Queries, Subject, values_digest
 from amm_jax.progress import Advance
+from amm_jax.runtime.folder import Arrays
 from amm_jax.signals import Predict
-from amm_jax.store.folder import Arrays
 from amm_jax.views import move, to_unit
 
 

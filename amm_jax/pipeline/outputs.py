@@ -14,7 +14,7 @@ import amm_jax
 from amm_jax.pipeline import results
 from amm_jax.report import figures, html
 from amm_jax.report.findings import Findings, Records, Trial
-from amm_jax.store.folder import FORMAT, RunFolder
+from amm_jax.runtime.folder import FORMAT, RunFolder
 
 
 def short_name(source: str) -> str:

@@ -8,15 +8,15 @@ import numpy as np
 
 from amm_jax.attacks import ATTACKS, Attack, Settings, score_all
 from amm_jax.data.signal_files import read_signals
-from amm_jax.ensemble import devices
 from amm_jax.errors import InputError
 from amm_jax.pipeline import outputs
 from amm_jax.pipeline.extensions import Extensions
 from amm_jax.pipeline.plan import check_names, custom_attacks
 from amm_jax.pipeline.scoring import tune_a
 from amm_jax.report.findings import Findings, Records, Trial
+from amm_jax.runtime import devices
+from amm_jax.runtime.folder import KIT, Location, RunFolder
 from amm_jax.signals import Signals
-from amm_jax.store.folder import KIT, Location, RunFolder
 
 _BORROWED_POPULATION = 10_000
 

@@ -17,7 +17,6 @@ from amm_jax.data.dataset import Dataset
 from amm_jax.data.decoding import Format
 from amm_jax.data.split import Split, make_split
 from amm_jax.digest import digest
-from amm_jax.ensemble import devices
 from amm_jax.errors import InputError
 from amm_jax.models import loading, tensors
 from amm_jax.models.model import (
@@ -34,8 +33,9 @@ from amm_jax.pipeline.extensions import Extensions, fingerprint
 from amm_jax.pipeline.lab import Lab, Subject
 from amm_jax.pipeline.plan import Plan
 from amm_jax.progress import Progress
+from amm_jax.runtime import devices
+from amm_jax.runtime.folder import RunFolder
 from amm_jax.signals import Predict
-from amm_jax.store.folder import RunFolder
 from amm_jax.training import Recipe
 from amm_jax.views import to_unit
 

@@ -12,13 +12,13 @@ import pydantic
 from amm_jax.config import Config, reading
 from amm_jax.config.schema import Section
 from amm_jax.digest import digest
-from amm_jax.ensemble import devices
 from amm_jax.errors import InputError
 from amm_jax.pipeline import outputs
 from amm_jax.pipeline.audit import audit_cell, claimed
 from amm_jax.progress import Progress
 from amm_jax.report import sweep_tables
-from amm_jax.store.folder import Location, RunFolder
+from amm_jax.runtime import devices
+from amm_jax.runtime.folder import Location, RunFolder
 
 MAX_CELLS = 10_000
 _METRICS = ("auc", "error_area", "eer", "positives", "negatives")

@@ -11,15 +11,15 @@ import numpy as np
 
 from amm_jax.data.dataset import Rows
 from amm_jax.digest import digest, seed_from
-from amm_jax.ensemble import devices
-from amm_jax.ensemble.train import Job, train
 from amm_jax.errors import RunError
 from amm_jax.models import tensors
 from amm_jax.models.model import Architecture, Model, apply_training, init_variables, with_precision
 from amm_jax.pipeline.extensions import fingerprint
 from amm_jax.pipeline.lab import Queries, Subject
 from amm_jax.pipeline.study import Study
-from amm_jax.store.checkpoints import Checkpoints
+from amm_jax.runtime import devices
+from amm_jax.runtime.checkpoints import Checkpoints
+from amm_jax.runtime.train import Job, train
 from amm_jax.training import State, Trainer
 
 # Raise it when a built-in architecture, or what a recipe means, changes.

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jaxtyping import Int, PyTree, UInt8
 
-from amm_jax.ensemble import devices
 from amm_jax.errors import RunError
+from amm_jax.runtime import devices
 from amm_jax.training import State, Trainer
 
 _STEPS_PER_CALL = 256

@@ -10,7 +10,7 @@ from etils import epath
 from amm_jax.errors import InputError
 from amm_jax.models import tensors
 from amm_jax.models.tensors import Tensors
-from amm_jax.store.folder import RunFolder, writing
+from amm_jax.runtime.folder import RunFolder, writing
 
 _NAME = re.compile(r"step-(\d+)-([0-9a-f]{20})-[0-9a-f]{6}(\.orbax-checkpoint-tmp.*)?")
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from amm_jax.ensemble import devices
+from amm_jax.runtime import devices
 
 # A call allocates its working memory afresh, so cheap functions take several batches a call.
 BATCHES_PER_CALL = 8

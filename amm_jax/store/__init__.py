@@ -1,1 +1,0 @@
-"""Run folders: results, and artifacts keyed by all that produced them."""
