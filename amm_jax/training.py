@@ -43,6 +43,16 @@ class Recipe:
         )
 
 
+def cross_entropy(
+    logits: Float[Array, "b classes"], labels: Int[Array, " b"] | Float[Array, "b classes"]
+) -> Float[Array, " b"]:
+    """Against a class for each row, or against a probability for each class."""
+    logits = logits.astype(jnp.float32)
+    if labels.ndim == 1:
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return optax.softmax_cross_entropy(logits, labels)
+
+
 class State(NamedTuple):
     variables: Variables
     optimizer: PyTree
@@ -66,6 +76,10 @@ class Trainer:
         variables = init_variables(
             self.architecture, jax.random.split(jax.random.key(seed))[0], self.input_shape
         )
+        return self.start(variables)
+
+    def start(self, variables: Variables) -> State:
+        """The state before the first step, from given weights."""
         return State(
             variables,
             self.recipe.transformation(self.steps).init(variables["params"]),
@@ -89,7 +103,7 @@ class Trainer:
         state: State,
         key: PRNGKeyArray,
         images: UInt8[Array, "b h w c"],
-        labels: Int[Array, " b"],
+        labels: Int[Array, " b"] | Float[Array, "b classes"],
     ) -> State:
         view_key, dropout_key = jax.random.split(key)
         x = kept(
@@ -99,9 +113,7 @@ class Trainer:
         def loss(params: PyTree) -> tuple[Array, Variables]:
             variables = {**state.variables, "params": params}
             logits, changed = apply_training(self.architecture, variables, x, dropout_key)
-            return optax.softmax_cross_entropy_with_integer_labels(
-                logits.astype(jnp.float32), labels
-            ).mean(), changed
+            return cross_entropy(logits, labels).mean(), changed
 
         params = state.variables["params"]
         (value, changed), gradients = jax.value_and_grad(loss, has_aux=True)(params)
@@ -122,7 +134,7 @@ class Trainer:
         count: Int[Array, ""],
         batches: Int[Array, "steps batch"],
         images: UInt8[Array, "n h w c"],
-        labels: Int[Array, " n"],
+        labels: Int[Array, " n"] | Float[Array, "n classes"],
     ) -> State:
         """Steps `start` to `start + count`, on the first `count` of `batches`."""
         key = jax.random.split(jax.random.key(seed))[1]

@@ -9,9 +9,10 @@ from typing import Protocol
 
 import jax
 import numpy as np
-from jaxtyping import Int, PyTree, UInt8
+from jaxtyping import Float, Int, PyTree, UInt8
 
 from amm_jax.errors import RunError
+from amm_jax.models.model import Variables
 from amm_jax.runtime import devices
 from amm_jax.training import State, Trainer
 
@@ -32,18 +33,31 @@ class Job:
     trainer: Trainer
     seed: int
     images: Records
-    labels: Int[np.ndarray, " n"]
+    labels: Int[np.ndarray, " n"] | Float[np.ndarray, "n classes"]  # classes, or probabilities
     resume: Callable[[State], tuple[int, State] | None]  # given a state of the right structure
     save: Callable[[int, State], None]
+    start: Variables | None = None  # in place of weights drawn from the seed
+
+    def labels_of(
+        self, rows: Int[np.ndarray, " n"]
+    ) -> Int[np.ndarray, " n"] | Float[np.ndarray, "n classes"]:
+        return self.labels[rows].astype(np.int32 if self.labels.ndim == 1 else np.float32)
+
+
+_init = jax.jit(Trainer.init, static_argnums=0, compiler_options=devices.QUICK_COMPILE)
+_start = jax.jit(Trainer.start, static_argnums=0, compiler_options=devices.QUICK_COMPILE)
+
+
+def _first_state(job: Job) -> State:
+    if job.start is None:
+        return _init(job.trainer, np.uint32(job.seed))
+    return _start(job.trainer, job.start)
 
 
 @functools.cache
-def _pmapped(
-    trainer: Trainer,
-) -> tuple[Callable[..., State], Callable[..., State], Callable[..., PyTree]]:
+def _pmapped(trainer: Trainer) -> tuple[Callable[..., State], Callable[..., PyTree]]:
     pmap = functools.partial(jax.pmap, devices=jax.local_devices())
-    init = jax.jit(trainer.init, compiler_options=devices.QUICK_COMPILE)
-    return init, pmap(trainer.run, donate_argnums=0), pmap(lambda x: x)
+    return pmap(trainer.run, donate_argnums=0), pmap(lambda x: x)
 
 
 def _stack(trees: Sequence[PyTree]) -> PyTree:
@@ -61,8 +75,8 @@ def _train_round(
 ) -> int:
     """Starts with calls of `stride` steps, and returns the stride that proved to suit."""
     trainer, local = jobs[0].trainer, jax.local_device_count()
-    init, run, place = _pmapped(trainer)
-    fresh = jax.device_get([init(np.uint32(job.seed)) for job in jobs])
+    run, place = _pmapped(trainer)
+    fresh = jax.device_get([_first_state(job) for job in jobs])
     starts = [job.resume(state) or (0, state) for job, state in zip(jobs, fresh, strict=True)]
     # A spare device gets a copy that counts as finished, so the last round compiles nothing new.
     slots = [*jobs, *[jobs[0]] * (local - len(jobs))]
@@ -73,14 +87,8 @@ def _train_round(
     advance(int(done[: len(jobs)].sum()))
 
     def load(rows: Sequence[np.ndarray]) -> PyTree:
-        return place(
-            _stack(
-                [
-                    (job.images[r], job.labels[r].astype(np.int32))
-                    for job, r in zip(slots, rows, strict=True)
-                ]
-            )
-        )
+        pairs = zip(slots, rows, strict=True)
+        return place(_stack([(job.images[r], job.labels_of(r)) for job, r in pairs]))
 
     batch, image_bytes = trainer.recipe.batch_size, int(np.prod(trainer.input_shape))
     resident = trainer.steps_per_epoch * batch * image_bytes <= devices.data_allowance()
@@ -135,7 +143,7 @@ def _save(job: Job, step: int, state: State) -> None:
 def train(jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int], None]) -> None:
     """Trains each job to its end, saving on the way. `advance` counts the steps."""
     local = jax.local_device_count()
-    for _, run in itertools.groupby(jobs, lambda job: job.trainer):
+    for _, run in itertools.groupby(jobs, lambda job: (job.trainer, job.labels.ndim)):
         alike, stride = list(run), 1
         for start in range(0, len(alike), local):
             stride = _train_round(alike[start : start + local], stride, checkpoint_seconds, advance)
