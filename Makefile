@@ -7,7 +7,7 @@ BIN := .venv/bin
 audit: .venv/installed
 	$(BIN)/amm-jax audit $(ARGS)
 
-test: .venv/with-dev .venv/with-tfds lint
+test: .venv/with-dev .venv/with-tfds .venv/with-torch .venv/with-onnx lint
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/with-dev
@@ -18,7 +18,8 @@ lint: .venv/with-dev
 
 lock: .venv/installed
 	$(BIN)/uv pip compile -q pyproject.toml --universal --python-version 3.11 \
-		--extra dev --extra tfds --no-annotate --no-header -o requirements.lock
+		--extra dev --extra onnx --extra tfds --extra torch \
+		--no-annotate --no-header -o requirements.lock
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -27,6 +28,13 @@ $(BIN)/uv:
 # The package, with the extra that the name ends in.
 .venv/with-%: pyproject.toml requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install -q -p $(BIN)/python -c requirements.lock -e ".[$*]"
+	touch $@
+
+# PyTorch comes through pip, which takes a CPU build wherever its settings offer one
+# (PIP_FIND_LINKS, PIP_EXTRA_INDEX_URL). uv then keeps that build.
+.venv/with-torch: .venv/torch
+.venv/torch: requirements.lock | $(BIN)/uv
+	$(BIN)/python -m pip install -q --no-deps -c requirements.lock torch
 	touch $@
 
 .venv/installed: pyproject.toml requirements.lock | $(BIN)/uv
