@@ -18,10 +18,11 @@ import scipy.sparse
 from jax import lax
 from jaxtyping import Array, Float
 
+from amm_jax.models.axis import Axis
 from amm_jax.models.sparse import Sparse
-from amm_jax.models.winograd import Axis, algorithm
+from amm_jax.models.winograd import algorithm
 
-Method = Literal["native", "pointwise", "patches", "winograd"]
+Method = Literal["native", "pointwise", "patches", "winograd", "depthwise"]
 # With fewer input channels the products are too thin to pay for the transforms.
 _MIN_CHANNELS = 8
 
@@ -31,19 +32,27 @@ class Convolution:
     rows: Axis
     columns: Axis
     method: Method
+    groups: int = 1
 
     @classmethod
     def plan(cls, shape: tuple[int, ...], kernel: int, stride: int) -> "Convolution":
         """The fastest method for maps of `shape`, padded by kernel // 2 as in torchvision."""
-        rows, columns = (Axis(size, kernel, stride, kernel // 2) for size in shape[:2])
+        rows, columns = (Axis(size, kernel, stride, kernel // 2, kernel // 2) for size in shape[:2])
+        return cls.choose(rows, columns, shape[3])
+
+    @classmethod
+    def choose(cls, rows: Axis, columns: Axis, channels: int, groups: int = 1) -> "Convolution":
+        """The fastest method for any geometry. `channels` counts the inputs of all the groups."""
         method: Method = "patches"
         if jax.default_backend() != "cpu":
             method = "native"
-        elif all(a.live.stop - a.live.start == 1 for a in (rows, columns)):
+        elif groups == channels > 1:
+            method = "depthwise"
+        elif rows.is_pointwise and columns.is_pointwise:
             method = "pointwise"
-        elif kernel == 3 and shape[3] >= _MIN_CHANNELS:
+        elif _suits_winograd(rows, columns) and channels // groups >= _MIN_CHANNELS:
             method = "winograd"
-        return cls(rows, columns, method)
+        return cls(rows, columns, method, groups)
 
     def prepare(self, kernel: Float[Array, "kh kw cin cout"]) -> Float[Array, "..."]:
         """What `apply` needs of the kernel's live taps."""
@@ -58,20 +67,34 @@ class Convolution:
     ) -> Float[Array, "oh ow b cout"]:
         """Multiplies in the precision of `weights`; all else, the result too, has that of `x`."""
         if self.method == "native":
-            return lax.conv_general_dilated(
-                x.astype(weights.dtype),
-                weights,
-                (self.rows.stride, self.columns.stride),
-                [_live_padding(self.rows), _live_padding(self.columns)],
-                dimension_numbers=("HWNC", "HWIO", "HWNC"),
-            ).astype(x.dtype)
+            return self._native(x.astype(weights.dtype), weights).astype(x.dtype)
+        if self.method == "depthwise":
+            return _depthwise(x, weights, self.rows, self.columns)
         if self.method == "pointwise":
             x = _phase(_phase(x, 0, self.rows.stride), 1, self.columns.stride)
-            y = _product("nc,cd->nd", x.reshape(-1, x.shape[-1]), weights[0, 0])
+            y = _mix(x.reshape(-1, x.shape[-1]), weights[0, 0])
             return y.reshape(*x.shape[:3], -1)
         if self.method == "patches":
             return _patches(x, weights, self.rows, self.columns)
         return _winograd(x, weights, self.rows, self.columns)
+
+    def _native(self, x: Array, kernel: Array) -> Array:
+        axes = (self.rows, self.columns)
+        return lax.conv_general_dilated(
+            x,
+            kernel,
+            [axis.stride for axis in axes],
+            [axis.live_padding for axis in axes],
+            [axis.spread for axis in axes],
+            [axis.dilation for axis in axes],
+            ("HWNC", "HWIO", "HWNC"),
+            self.groups,
+        )
+
+
+def _suits_winograd(*axes: Axis) -> bool:
+    plain = all(a.dilation == a.spread == 1 and a.before >= 0 for a in axes)
+    return plain and max(a.kernel for a in axes) == 3
 
 
 def kept(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -89,25 +112,66 @@ relu.defjvps(lambda tangent, y, _: jnp.where(y > 0, kept(tangent), 0))
 
 
 def max_pool(x: Float[Array, "h w b c"]) -> Float[Array, "oh ow b c"]:
-    """3x3 windows at stride 2, padded by 1. The first of a tie gets the gradient."""
+    """3x3 windows at stride 2, padded by 1."""
     if jax.default_backend() != "cpu":
         padding = ((1, 1), (1, 1), (0, 0), (0, 0))
         return lax.reduce_window(x, -jnp.inf, lax.max, (3, 3, 1, 1), (2, 2, 1, 1), padding)
-    for dim in (1, 0):
-        out = (x.shape[dim] + 1) // 2
-        even, odd = jnp.unstack(_split(_pad(x, dim, 0, 2 * out, -np.inf), dim, 2), axis=dim + 1)
-        before = _pad(odd, dim, 1, out, -np.inf)
-        x = jnp.where(even >= odd, even, odd)
-        x = jnp.where(before >= x, before, x)
+    return window_max(x, *(Axis(size, 3, 2, 1, 1) for size in x.shape[:2]))
+
+
+def window_max(
+    x: Float[Array, "h w *rest"], rows: Axis, columns: Axis
+) -> Float[Array, "oh ow *rest"]:
+    """The first of a tie gets the gradient."""
+    for dim, axis in ((1, columns), (0, rows)):
+        x, *earlier = reversed(_shifted(x, dim, axis, -np.inf))
+        for tap in earlier:
+            x = jnp.where(tap >= x, tap, x)
     return x
+
+
+def window_sum(
+    x: Float[Array, "h w *rest"], rows: Axis, columns: Axis
+) -> Float[Array, "oh ow *rest"]:
+    down, across = _sums(rows, columns)
+    return _flat(across, down @ x).reshape(rows.out, columns.out, *x.shape[2:])
+
+
+@functools.cache
+def _sums(rows: Axis, columns: Axis) -> tuple[Sparse, Sparse]:
+    each_row = scipy.sparse.eye_array(rows.out)
+    return Sparse(rows.reads.sum(0)), Sparse(scipy.sparse.kron(each_row, columns.reads.sum(0)))
 
 
 def _product(formula: str, x: Array, weights: Array) -> Array:
     return jnp.einsum(formula, x.astype(weights.dtype), weights).astype(x.dtype)
 
 
-def _live_padding(axis: Axis) -> tuple[int, int]:
-    return axis.pad - axis.live.start, axis.pad - (axis.kernel - axis.live.stop)
+def _mix(x: Float[Array, "*p n c"], weights: Float[Array, "*p cin d"]) -> Float[Array, "*p n d"]:
+    """Channels times matrix. Where `cin` is a part of `c`, each group has its own columns."""
+    groups = x.shape[-1] // weights.shape[-2]
+    if groups == 1:
+        return _product("...nc,...cd->...nd", x, weights)
+    x, weights = (a.reshape(*a.shape[:-1], groups, -1) for a in (x, weights))
+    return _product("...ngc,...cgd->...ngd", x, weights).reshape(*x.shape[:-2], -1)
+
+
+def _shifted(x: Array, dim: int, axis: Axis, fill: float = 0) -> list[Array]:
+    """What each live tap sees along `dim`, in a form whose gradient needs no interior padding."""
+    if axis.spread > 1:
+        gaps = [(0, 0, (axis.spread - 1) * (d == dim)) for d in range(x.ndim)]
+        x = lax.pad(x, jnp.asarray(fill, x.dtype), gaps)
+    x = _pad(x, dim, 0, -(-x.shape[dim] // axis.stride) * axis.stride, fill)
+    phases = jnp.unstack(_split(x, dim, axis.stride), axis=dim + 1)
+    places = (divmod(offset, axis.stride) for offset in axis.offsets[axis.live])
+    return [_pad(phases[phase], dim, -start, axis.out, fill) for start, phase in places]
+
+
+def _depthwise(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
+    x = kept(jnp.repeat(x, kernel.shape[-1] // x.shape[-1], axis=-1))
+    seen = [tap for row in _shifted(x, 0, rows) for tap in _shifted(row, 1, columns)]
+    weights = jnp.unstack(kernel.reshape(len(seen), 1, 1, 1, -1))
+    return kept(functools.reduce(jnp.add, map(jnp.multiply, seen, weights)))
 
 
 def _pad(x: Array, dim: int, before: int, length: int, fill: float = 0) -> Array:
@@ -131,10 +195,7 @@ def _phase(x: Array, dim: int, stride: int) -> Array:
 def _taps(axis: Axis, planes: int = 1) -> Sparse:
     """Rows [planes, size] to rows [taps, planes, out]: what each live tap sees."""
     each_plane = scipy.sparse.eye_array(planes)
-    shifts = (
-        np.eye(axis.size, k=tap - axis.pad)[:: axis.stride] for tap in range(axis.kernel)[axis.live]
-    )
-    return Sparse(scipy.sparse.vstack([scipy.sparse.kron(each_plane, s) for s in shifts]))
+    return Sparse(scipy.sparse.vstack([scipy.sparse.kron(each_plane, s) for s in axis.reads]))
 
 
 def _flat(matrix: Sparse, x: Array) -> Float[Array, "m rest"]:
@@ -147,9 +208,15 @@ def _patches(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
     (batch, channels), width = x.shape[2:], kernel.shape[1]
     x = _flat(_taps(columns), x.transpose(1, 3, 0, 2))
     x = x.reshape(width, columns.out, -1, batch).swapaxes(1, 2)
-    kernel = kernel.reshape(-1, kernel.shape[-1])
-    x = _flat(_taps(rows, width * channels), x).reshape(len(kernel), -1)
-    return _product("kn,kc->nc", x, kernel).reshape(rows.out, columns.out, batch, -1)
+    x = _flat(_taps(rows, width * channels), x)
+    taps, groups = len(kernel) * width, channels // kernel.shape[2]
+    if groups == 1:
+        kernel = kernel.reshape(taps * channels, -1)
+        y = _product("kn,kc->nc", x.reshape(len(kernel), -1), kernel)
+    else:
+        kernel = kernel.reshape(taps, channels // groups, groups, -1)
+        y = _product("tgcn,tcgd->ngd", x.reshape(taps, groups, channels // groups, -1), kernel)
+    return y.reshape(rows.out, columns.out, batch, -1)
 
 
 @functools.cache
@@ -180,5 +247,5 @@ def _winograd(x: Array, weights: Array, rows: Axis, columns: Axis) -> Array:
     batch, channels = x.shape[2:]
 
     x = _flat(across, down @ x).reshape(len(weights), -1, channels)
-    y = _flat(back_across, _product("pnc,pcd->pnd", x, weights))
+    y = _flat(back_across, _mix(x, weights))
     return back_down @ y.reshape(-1, columns.out, batch, weights.shape[-1])

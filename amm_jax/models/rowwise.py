@@ -9,8 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
-from jaxtyping import PyTree
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, PyTree
 
 RowFunction = Callable[[PyTree, PyTree], PyTree]
 
@@ -36,6 +39,22 @@ def _folding_vmap(function: RowFunction) -> RowFunction:
     return folding
 
 
+def _is_float(x: Array | SymbolicZero) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _floats(tree: PyTree, like: PyTree) -> PyTree:
+    """`tree`, with None wherever `like` has a leaf that has no derivative."""
+    return jax.tree.map(lambda x, reference: x if _is_float(reference) else None, tree, like)
+
+
+def _dense(cotangent: Array | SymbolicZero) -> Array | np.ndarray:
+    if not isinstance(cotangent, SymbolicZero):
+        return cotangent
+    zeros = jnp.zeros if _is_float(cotangent) else np.zeros  # only numpy makes arrays of float0
+    return zeros(cotangent.shape, cotangent.dtype)
+
+
 def rowwise(function: RowFunction) -> RowFunction:
     """`function(weights, rows)`, differentiable in reverse mode, and fast under `vmap`.
 
@@ -47,21 +66,22 @@ def rowwise(function: RowFunction) -> RowFunction:
     def forward(weights: PyTree, rows: PyTree) -> tuple[PyTree, Any]:
         moved = any(leaf.perturbed for leaf in jax.tree.leaves(weights))
         weights, rows = jax.custom_derivatives.custom_vjp_primal_tree_values((weights, rows))
-        return wrapped(weights, rows), (weights, rows, () if moved else None)
+        if moved:  # weight gradients sum over rows, so they cannot be folded
+            out, pull = jax.vjp(function, weights, rows)
+            return out, (pull, None, None)
+        return wrapped(weights, rows), (None, weights, rows)
 
     def pull_back(weights: PyTree, rows_and_cotangent: PyTree) -> PyTree:
         rows, cotangent = rows_and_cotangent
-        return jax.vjp(lambda r: function(weights, r), rows)[1](cotangent)[0]
+        pull = jax.vjp(lambda r: _floats(out := function(weights, r), out), rows)[1]
+        return _floats(pull(cotangent)[0], rows)
 
     def backward(saved: Any, cotangent: PyTree) -> tuple[PyTree, PyTree]:
-        weights, rows, weights_moved = saved
-        zero = jax.custom_derivatives.SymbolicZero
-        cotangent = jax.tree.map(
-            lambda c: jax.numpy.zeros(c.shape, c.dtype) if isinstance(c, zero) else c, cotangent
-        )
-        if weights_moved is not None:  # weight gradients sum over rows, so they cannot be folded
-            return jax.vjp(function, weights, rows)[1](cotangent)
-        return None, rowwise(pull_back)(weights, (rows, cotangent))
+        pull, weights, rows = saved
+        cotangent = jax.tree.map(_dense, cotangent)
+        if pull is not None:
+            return pull(cotangent)
+        return None, rowwise(pull_back)(weights, (rows, _floats(cotangent, cotangent)))
 
     wrapped.defvjp(forward, backward, symbolic_zeros=True)
     return wrapped

@@ -12,29 +12,12 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
+from amm_jax.models.axis import Axis
+
 TILE = 4
 # Pairs of opposite points make the matrices sparse. Near-reciprocal ones keep float32 rounding
 # near 1e-6 of the output's scale.
 _POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
-
-
-class Axis(NamedTuple):
-    """The geometry of a convolution along one axis."""
-
-    size: int
-    kernel: int
-    stride: int
-    pad: int
-
-    @property
-    def out(self) -> int:
-        return (self.size + 2 * self.pad - self.kernel) // self.stride + 1
-
-    @property
-    def live(self) -> slice:
-        """The taps that meet the input somewhere; the others only ever see padding."""
-        first = max(0, self.pad - (self.out - 1) * self.stride)
-        return slice(first, min(self.kernel, self.size + self.pad))
 
 
 class Algorithm(NamedTuple):
@@ -61,7 +44,7 @@ def _toom_cook(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndar
 @functools.cache
 def algorithm(axis: Axis) -> Algorithm:
     """The matrices for a whole axis, padding included. `taps` covers the live taps only."""
-    if axis == Axis(2, 3, 1, 1):  # a 2x2 Toeplitz matrix, by Karatsuba's three products
+    if axis == Axis(2, 3, 1, 1, 1):  # a 2x2 Toeplitz matrix, by Karatsuba's three products
         return Algorithm(
             np.array([[1.0, 1], [0, 1], [1, 0]])[:, None],
             np.array([[0.0, 1, 0], [0, -1, 1], [1, -1, 0]]),
@@ -81,11 +64,11 @@ def algorithm(axis: Axis) -> Algorithm:
     gather = np.hstack([a for _, _, a in parts])
 
     step = tile * axis.stride
-    data = np.zeros((len(window), tiles, tiles * step + span + axis.size))
+    data = np.zeros((len(window), tiles, tiles * step + span + axis.before + axis.size))
     output = np.zeros((tiles * tile, len(window), tiles))
     for i in range(tiles):
         data[:, i, i * step : i * step + span] = window
         output[i * tile : (i + 1) * tile, :, i] = gather
-    data = data[..., axis.pad : axis.pad + axis.size]
+    data = data[..., axis.before : axis.before + axis.size]
     used = data.any(axis=(1, 2))
     return Algorithm(data[used], taps[used][:, axis.live], output[: axis.out, used])
