@@ -44,12 +44,21 @@ class Axis(NamedTuple):
         return slice(int(taps[0]), int(taps[-1]) + 1)
 
     @property
-    def live_padding(self) -> tuple[int, int]:
-        """The padding that gives the same outputs from the live taps alone."""
+    def trimmed(self) -> "Axis":
+        """The axis that gives the same outputs from the live taps alone."""
         first, stop = self.live.start, self.live.stop
-        return self.before - first * self.dilation, self.after - (
-            self.kernel - stop
-        ) * self.dilation
+        return self._replace(
+            kernel=stop - first,
+            before=self.before - first * self.dilation,
+            after=self.after - (self.kernel - stop) * self.dilation,
+        )
+
+    @property
+    def transposed(self) -> "Axis":
+        """With the taps reversed, it takes a gradient from the outputs to the inputs."""
+        before = (self.kernel - 1) * self.dilation - self.before
+        after = self.before + (self.size - 1) * self.spread - (self.out - 1) * self.stride
+        return Axis(self.out, self.kernel, self.spread, before, after, self.dilation, self.stride)
 
     @property
     def reads(self) -> Float[np.ndarray, "live out size"]:

@@ -19,6 +19,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from amm_jax.models.axis import Axis
+from amm_jax.models.barrier import kept
+from amm_jax.models.depthwise import depthwise
 from amm_jax.models.sparse import Sparse
 from amm_jax.models.winograd import algorithm
 
@@ -69,7 +71,7 @@ class Convolution:
         if self.method == "native":
             return self._native(x.astype(weights.dtype), weights).astype(x.dtype)
         if self.method == "depthwise":
-            return _depthwise(x, weights, self.rows, self.columns)
+            return depthwise(x, weights, self.rows, self.columns)
         if self.method == "pointwise":
             x = _phase(_phase(x, 0, self.rows.stride), 1, self.columns.stride)
             y = _mix(x.reshape(-1, x.shape[-1]), weights[0, 0])
@@ -79,12 +81,12 @@ class Convolution:
         return _winograd(x, weights, self.rows, self.columns)
 
     def _native(self, x: Array, kernel: Array) -> Array:
-        axes = (self.rows, self.columns)
+        axes = (self.rows.trimmed, self.columns.trimmed)
         return lax.conv_general_dilated(
             x,
             kernel,
             [axis.stride for axis in axes],
-            [axis.live_padding for axis in axes],
+            [(axis.before, axis.after) for axis in axes],
             [axis.spread for axis in axes],
             [axis.dilation for axis in axes],
             ("HWNC", "HWIO", "HWNC"),
@@ -95,11 +97,6 @@ class Convolution:
 def _suits_winograd(*axes: Axis) -> bool:
     plain = all(a.dilation == a.spread == 1 and a.before >= 0 for a in axes)
     return plain and max(a.kernel for a in axes) == 3
-
-
-def kept(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """For a map with several readers: XLA's CPU back end would compute it again for each."""
-    return lax.optimization_barrier(x) if jax.default_backend() == "cpu" else x
 
 
 @jax.custom_jvp
@@ -165,13 +162,6 @@ def _shifted(x: Array, dim: int, axis: Axis, fill: float = 0) -> list[Array]:
     phases = jnp.unstack(_split(x, dim, axis.stride), axis=dim + 1)
     places = (divmod(offset, axis.stride) for offset in axis.offsets[axis.live])
     return [_pad(phases[phase], dim, -start, axis.out, fill) for start, phase in places]
-
-
-def _depthwise(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
-    x = kept(jnp.repeat(x, kernel.shape[-1] // x.shape[-1], axis=-1))
-    seen = [tap for row in _shifted(x, 0, rows) for tap in _shifted(row, 1, columns)]
-    weights = jnp.unstack(kernel.reshape(len(seen), 1, 1, 1, -1))
-    return kept(functools.reduce(jnp.add, map(jnp.multiply, seen, weights)))
 
 
 def _pad(x: Array, dim: int, before: int, length: int, fill: float = 0) -> Array:

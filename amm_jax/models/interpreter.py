@@ -12,7 +12,8 @@ from jax.extend import core
 from jaxtyping import Array
 
 from amm_jax.models import layout
-from amm_jax.models.conv import kept, relu
+from amm_jax.models.barrier import kept
+from amm_jax.models.conv import relu
 from amm_jax.models.graph import Graph, Node, Value, evaluate, flatten, trace
 from amm_jax.models.layout import ROWS, Laid
 from amm_jax.models.rewrite import rewrite

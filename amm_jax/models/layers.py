@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from amm_jax.models.conv import Convolution, kept
+from amm_jax.models.barrier import kept
+from amm_jax.models.conv import Convolution
 
 FROZEN = "frozen"
 _MOMENTUM, _EPSILON = 0.9, 1e-5  # PyTorch's batch norm

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from amm_jax.errors import InputError
-from amm_jax.models.conv import kept, max_pool, relu
+from amm_jax.models.barrier import kept
+from amm_jax.models.conv import max_pool, relu
 from amm_jax.models.layers import Conv, Norm, per_channel
 
 

@@ -12,6 +12,8 @@ import scipy.sparse
 from jax import lax
 from jaxtyping import Array, Float
 
+from amm_jax.models.barrier import kept
+
 
 class Sparse:
     """Hashed by identity: build each one once."""
@@ -42,7 +44,7 @@ class Sparse:
 @functools.partial(jax.jit, static_argnums=0)
 def _gather_and_add(matrix: Sparse, x: Array) -> Array:
     # Fused with what makes x, each row would be computed again for every entry that reads it.
-    x = lax.optimization_barrier(x)
+    x = kept(x)
     rest = tuple(range(1, x.ndim))
     numbers = lax.GatherDimensionNumbers(rest, (0,), (0,))
 
