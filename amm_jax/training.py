@@ -10,8 +10,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, UInt8, UInt32
 
+from amm_jax.models import tensors
+from amm_jax.models.architecture import Architecture, Variables, init_variables
 from amm_jax.models.conv import kept
-from amm_jax.models.model import Architecture, Variables, apply_training, init_variables
+from amm_jax.models.tuning import apply_training_tuned
 from amm_jax.views import flip_and_shift, to_unit
 
 
@@ -67,10 +69,18 @@ class Trainer:
     recipe: Recipe
     input_shape: tuple[int, ...]
     steps_per_epoch: int
+    frozen: frozenset[str] = frozenset()  # the full names of the variables that stay as they are
 
     @property
     def steps(self) -> int:
         return self.recipe.epochs * self.steps_per_epoch
+
+    def trained(self, variables: Variables) -> PyTree:
+        """The parameters, with None in place of those that are frozen."""
+        return tensors.without(variables, self.frozen)["params"]
+
+    def _with_trained(self, variables: Variables, params: PyTree) -> Variables:
+        return tensors.overlay(variables, tensors.by_name({"params": params}))
 
     def init(self, seed: UInt32[ArrayLike, ""]) -> State:
         variables = init_variables(
@@ -82,7 +92,7 @@ class Trainer:
         """The state before the first step, from given weights."""
         return State(
             variables,
-            self.recipe.transformation(self.steps).init(variables["params"]),
+            self.recipe.transformation(self.steps).init(self.trained(variables)),
             jnp.zeros(()),
         )
 
@@ -111,20 +121,22 @@ class Trainer:
         )
 
         def loss(params: PyTree) -> tuple[Array, Variables]:
-            variables = {**state.variables, "params": params}
-            logits, changed = apply_training(self.architecture, variables, x, dropout_key)
+            variables = self._with_trained(state.variables, params)
+            logits, changed = apply_training_tuned(
+                self.architecture, variables, x, dropout_key, self.frozen
+            )
             return cross_entropy(logits, labels).mean(), changed
 
-        params = state.variables["params"]
+        params = self.trained(state.variables)
         (value, changed), gradients = jax.value_and_grad(loss, has_aux=True)(params)
         updates, optimizer = self.recipe.transformation(self.steps).update(
             gradients, state.optimizer, params
         )
-        return State(
-            {**state.variables, **changed, "params": optax.apply_updates(params, updates)},
-            optimizer,
-            value,
+        variables = tensors.overlay(
+            state.variables, tensors.by_name(tensors.without(changed, self.frozen))
         )
+        variables = self._with_trained(variables, optax.apply_updates(params, updates))
+        return State(variables, optimizer, value)
 
     def run(
         self,

@@ -18,7 +18,7 @@ from jaxtyping import Array, PyTree
 RowFunction = Callable[[PyTree, PyTree], PyTree]
 
 
-def _folding_vmap(function: RowFunction) -> RowFunction:
+def folding_vmap(function: RowFunction) -> RowFunction:
     folding = custom_vmap(function)
 
     @folding.def_vmap
@@ -60,7 +60,7 @@ def rowwise(function: RowFunction) -> RowFunction:
 
     The backward pass names the forward pass again, and XLA merges the two.
     """
-    folding = _folding_vmap(function)
+    folding = folding_vmap(function)
     wrapped = jax.custom_vjp(folding)
 
     def forward(weights: PyTree, rows: PyTree) -> tuple[PyTree, Any]:

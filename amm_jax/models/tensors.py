@@ -1,5 +1,6 @@
 """Pytrees as named arrays, and those as safetensors files."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -31,8 +32,28 @@ def _name(path: tuple[object, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
+def by_name(tree: PyTree) -> dict[str, Any]:
+    """The leaves as they are, each under its path."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _to_numpy(leaf: Any) -> np.ndarray:
+    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+
+
 def flatten(tree: PyTree) -> Tensors:
-    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {name: _to_numpy(leaf) for name, leaf in by_name(tree).items()}
+
+
+def overlay(tree: PyTree, leaves: Mapping[str, Any]) -> PyTree:
+    """`tree`, with the leaves that have these names replaced."""
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(_name(path), leaf), tree)
+
+
+def without(tree: PyTree, names: Collection[str]) -> PyTree:
+    """`tree`, with None in place of the leaves that have these names."""
+    return overlay(tree, dict.fromkeys(names))
 
 
 def unflatten(template: PyTree, tensors: Tensors) -> PyTree:

@@ -23,10 +23,12 @@ def configure() -> None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "amm-jax" / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if cores == 1:  # a model that runs outside JAX needs a second thread in the CPU's client
+        os.environ.setdefault("PJRT_NPROC", "2")
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get(
         "XLA_FLAGS", ""
     ):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with contextlib.suppress(RuntimeError):  # JAX has started already: its devices stay
             jax.config.update("jax_num_cpu_devices", min(cores or 1, _MAX_CPU_DEVICES))
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from amm_jax.models.model import calls_host
 from amm_jax.runtime import devices
 
 # A call allocates its working memory afresh, so cheap functions take several batches a call.
@@ -20,13 +21,13 @@ _TINY_IMAGE, _TINY_MODEL = 256, 2**18
 
 
 @functools.cache
-def _mesh() -> Mesh:
-    return Mesh(np.array(jax.local_devices()), ("device",))
+def _mesh(count: int) -> Mesh:
+    return Mesh(np.array(jax.local_devices()[:count]), ("device",))
 
 
 @functools.lru_cache(maxsize=128)
 def _compiled(
-    function: Callable[..., PyTree], static: tuple[Hashable, ...], tiny: bool
+    function: Callable[..., PyTree], static: tuple[Hashable, ...], tiny: bool, mesh: Mesh
 ) -> Callable[..., PyTree]:
     one = jax.jit(lambda shared, batch: function(*static, shared, *batch))
 
@@ -44,22 +45,23 @@ def _compiled(
     rows = PartitionSpec(None, "device")
     specs = (PartitionSpec(), PartitionSpec("device"), rows)
     return jax.jit(
-        jax.shard_map(on_device, mesh=_mesh(), in_specs=specs, out_specs=rows, check_vma=False),
+        jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False),
         compiler_options=devices.QUICK_COMPILE if tiny else None,
     )
 
 
-_replicas: dict[int, Array] = {}
+_replicas: dict[tuple[int, Mesh], Array] = {}
 
 
-def _replicated(leaf: Any) -> Array:
+def _replicated(leaf: Any, mesh: Mesh) -> Array:
     """On every device. A model's weights are copied there once, for as long as they live."""
-    if id(leaf) in _replicas:
-        return _replicas[id(leaf)]
-    replica = jax.device_put(leaf, NamedSharding(_mesh(), PartitionSpec()))
+    key = (id(leaf), mesh)
+    if key in _replicas:
+        return _replicas[key]
+    replica = jax.device_put(leaf, NamedSharding(mesh, PartitionSpec()))
     if isinstance(leaf, jax.Array) and replica is not leaf:
-        _replicas[id(leaf)] = replica
-        weakref.finalize(leaf, _replicas.pop, id(leaf))
+        _replicas[key] = replica
+        weakref.finalize(leaf, _replicas.pop, key)
     return replica
 
 
@@ -81,10 +83,14 @@ def map_records(
     A column is anything with a length whose slices are arrays. Shapes depend on the batch size
     alone, so one compilation serves any number of records. Every host gets the whole result.
     """
-    (host, hosts), total, local = devices.place(), len(columns[0]), jax.local_device_count()
+    host, hosts = devices.place()
+    total = len(columns[0])
+    # A callback waits for a free thread of the CPU's client, and each busy device holds one.
+    local = 1 if calls_host(shared) else jax.local_device_count()
+    mesh = _mesh(local)
     share = -(-total // hosts)
     first, last = min(host * share, total), min((host + 1) * share, total)
-    shared = jax.tree.map(_replicated, shared)
+    shared = jax.tree.map(lambda leaf: _replicated(leaf, mesh), shared)
     weights = sum(leaf.size for leaf in jax.tree.leaves(shared))
     capacity, parts = batches_per_call * local * batch_size, []
     for start in range(first, max(last, first + 1), capacity):
@@ -93,7 +99,7 @@ def map_records(
         rows = (_padded(np.asarray(c[start : start + size]), capacity) for c in columns)
         batches = tuple(r.reshape(batches_per_call, local, batch_size, *r.shape[1:]) for r in rows)
         tiny = batches[0][0, 0, 0].size <= _TINY_IMAGE and weights <= _TINY_MODEL
-        out = _compiled(function, static, tiny)(shared, counts, batches)
+        out = _compiled(function, static, tiny, mesh)(shared, counts, batches)
         parts.append(
             jax.tree.map(
                 lambda y, size=size: np.asarray(y).reshape(capacity, *y.shape[3:])[:size], out

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int, PyTree, UInt8
 
 from amm_jax.errors import RunError
-from amm_jax.models.model import Variables
+from amm_jax.models.architecture import Variables
 from amm_jax.runtime import devices
 from amm_jax.training import State, Trainer
 
