@@ -10,7 +10,7 @@ _HOMES = {
     "InputError": "errors",
     "RunError": "errors",
     "Signals": "signals",
-    "PureFunctions": "models.model",
+    "PureFunctions": "models.architecture",
     "init_model": "models.model",
     "load_model": "models.loading",
     "load_config": "config",

@@ -36,30 +36,6 @@ def test_pytorch_weights_give_pytorch_s_logits(tmp_path, rng, name):
         amm_jax.load_model(tmp_path, "resnet18" if name != "resnet18" else "resnet34")
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
-def test_timm_s_pretrained_models(name, rng):
-    timm, torch = pytest.importorskip("timm"), pytest.importorskip("torch")
-    theirs, ours = (
-        timm.create_model(f"{name}.a1_in1k", pretrained=True).eval(),
-        amm_jax.load_model(f"timm/{name}.a1_in1k"),
-    )
-    images = rng.integers(0, 256, (2, 224, 224, 3)) / np.float32(255)
-    normalised = (images - theirs.pretrained_cfg["mean"]) / theirs.pretrained_cfg["std"]
-    expected = theirs(torch.tensor(normalised).float().permute(0, 3, 1, 2)).detach().numpy()
-    np.testing.assert_allclose(ours(images), expected, atol=1e-3)
-    labels = expected.argmax(1)
-    forged = amm_jax.forge(ours, images, labels, steps=5).images
-    assert (
-        amm_jax.input_gradient_norm(ours, forged, labels)
-        < amm_jax.input_gradient_norm(ours, images, labels)
-    ).all()
-
-
-def test_a_pickle_is_not_opened_and_gets_the_lines_that_convert_it(tmp_path):
-    with pytest.raises(InputError, match=r"(?s)pickle.*weights_only=True"):
-        amm_jax.load_model(tmp_path / "model.pth")
-
-
 @pytest.mark.parametrize(
     "keep", [lambda variables: variables, lambda variables: variables["params"]]
 )

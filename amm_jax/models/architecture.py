@@ -5,7 +5,7 @@ The program that these functions lower to is part of stored keys: see `identity.
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -73,6 +73,10 @@ class Custom(abc.ABC):
     def head(self, input_shape: tuple[int, ...]) -> Head | None:
         return None
 
+    def fixed(self) -> frozenset[str]:
+        """The full names of the parameters that the architecture itself does not train."""
+        return frozenset()
+
     def replacement(
         self,
         variables: Variables,
@@ -127,6 +131,7 @@ def apply_training(
 
     Layers whose variables are all `frozen` run in inference mode.
     """
+    state: Mapping[str, PyTree]
     if isinstance(architecture, Custom):
         outputs, state = architecture.train(variables, images, key, frozen)
     elif isinstance(architecture, PureFunctions):

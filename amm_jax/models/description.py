@@ -37,6 +37,7 @@ class Library(enum.Enum):
     """What wrote a description."""
 
     AMM_JAX = "amm-jax"
+    ONNX = "onnx"
     TIMM = "timm"
     TRANSFORMERS = "transformers"
 

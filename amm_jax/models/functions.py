@@ -168,7 +168,7 @@ def in_jax(predict: Predict, images: Images | None, kind: Function) -> tuple[Fun
     return kind, {"params": as_pytree(predict)}
 
 
-def adapt(predict: Predict, images: Images, is_traced: bool) -> tuple[Function, Variables] | None:
+def adapt(predict: Any, images: Images, is_traced: bool) -> tuple[Function, Variables] | None:
     """None for a differentiable JAX function to two logits or more, which needs nothing."""
     if not callable(predict):
         raise InputError(
@@ -183,7 +183,7 @@ def adapt(predict: Predict, images: Images, is_traced: bool) -> tuple[Function, 
         raise
     except Exception:  # NumPy, PyTorch and the rest each refuse a tracer in their own way
         return on_host(predict, images)
-    shape = getattr(traced.output, "shape", ())
+    shape: tuple[int, ...] = getattr(traced.output, "shape", ())
     if len(shape) not in (1, 2) or shape[0] != 2:
         raise InputError(f"A model must return logits [batch, classes], not {traced.output}.")
     if traced.has_gradients and not traced.calls_host and shape[1:] > (1,):

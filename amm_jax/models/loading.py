@@ -1,196 +1,132 @@
-"""Trained models from files: Orbax checkpoints, and safetensors with torchvision's names."""
+"""Trained models from files and from the hub: PyTorch's, ONNX, Orbax's and our own."""
 
-import json
 import os
-import re
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from etils import epath
 
 from amm_jax.errors import InputError
-from amm_jax.models import tensors
-from amm_jax.models.model import Architecture, Model, init_variables
-from amm_jax.models.networks import Network, ResNet, network
+from amm_jax.models import (
+    building,
+    functions,
+    resnet_weights,
+    sources,
+    state_dicts,
+    tensors,
+    transformers_models,
+)
+from amm_jax.models.architecture import Architecture, template
+from amm_jax.models.blueprint import Blueprint
+from amm_jax.models.building import Design
+from amm_jax.models.description import Library, Normalisation
+from amm_jax.models.heads import require_head
+from amm_jax.models.model import Model
+from amm_jax.models.networks import NETWORKS, ResNet, network
+from amm_jax.models.onnx_files import OnnxModel
+from amm_jax.models.probes import probes
+from amm_jax.models.sources import Source
 from amm_jax.models.tensors import Tensors
 
-_CONVERT = (
-    "{path} is a pickle, and loading one can run code, so amm-jax does not. Convert it:\n"
-    "    import torch, safetensors.torch\n"
-    "    safetensors.torch.save_file({{k: v.contiguous() for k, v in torch.load({path!r}, "
-    'map_location="cpu", weights_only=True).items()}}, "model.safetensors")'
-)
-_NORM_NAMES = {
-    "weight": "params/{}/scale",
-    "bias": "params/{}/bias",
-    "running_mean": "batch_stats/{}/mean",
-    "running_var": "batch_stats/{}/var",
-}
+Shape = tuple[int, ...]
+_ANY_CLASSES = 2
 
 
-def locate(source: str | os.PathLike[str]) -> tuple[epath.Path, dict[str, Any]]:
-    """The weights' file or Orbax folder, and the description that lies beside them."""
-    name = os.fspath(source)
-    path = epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
-    if path.suffix.lower() in (".pt", ".pth", ".bin", ".pkl", ".ckpt") and not path.is_dir():
-        raise InputError(_CONVERT.format(path=name))
-    if not path.exists():
-        if path.suffix == ".safetensors" or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-            raise InputError(f"There is no model at {path}.")
-        path = _download(name)
-    if path.is_dir():
-        steps = sorted(p for p in path.glob("step-*") if "tmp" not in p.name)
-        path = steps[-1] if steps else path
-        path = next(
-            (path / f for f in (tensors.WEIGHTS, "model.safetensors") if (path / f).exists()), path
-        )
-    beside = path.parent / (tensors.DESCRIPTION if path.name == tensors.WEIGHTS else "config.json")
-    if path.is_dir() or not beside.exists():
-        return path, {}
-    try:
-        description = json.loads(beside.read_bytes())
-        return path, {**description.get("pretrained_cfg", {}), **description}
-    except (ValueError, AttributeError) as error:
-        raise InputError(f"{beside} is no JSON object: {error}") from error
+class Pretrained(NamedTuple):
+    """A model whose trunk is loaded. The values of its `new` variables mean nothing."""
 
-
-def _download(name: str) -> epath.Path:
-    import huggingface_hub
-
-    try:
-        huggingface_hub.hf_hub_download(name, "config.json")
-        return epath.Path(huggingface_hub.hf_hub_download(name, "model.safetensors"))
-    except Exception as error:  # the hub client raises its HTTP library's own errors too
-        raise InputError(
-            f"{name} is neither a local path nor a Hugging Face model with model.safetensors: "
-            f"{error}"
-        ) from error
-
-
-def _from_torchvision(weights: Tensors) -> Tensors:
-    """PyTorch's names and axis orders as ours. A batch norm lives inside its convolution."""
-    converted = {}
-    for name, value in weights.items():
-        layer, _, leaf = re.sub(r"^(module\.|_orig_mod\.|model\.)+", "", name).rpartition(".")
-        conv = re.sub(r"bn(\d)$", r"conv\1", re.sub(r"downsample\.\d$", "downsample", layer))
-        if leaf == "num_batches_tracked":
-            continue
-        if layer == "fc":
-            converted["params/fc/" + leaf.replace("weight", "kernel")] = value.T
-        elif value.ndim == 4:
-            converted[f"params/{conv}/kernel"] = value.transpose(2, 3, 1, 0)
-        else:
-            converted[_NORM_NAMES.get(leaf, name).format(f"{conv}/norm")] = value
-    return converted
-
-
-def _load_torchvision(
-    weights: Tensors, name: object, mean: Sequence[float] | None, std: Sequence[float] | None
-) -> Model:
-    weights = _from_torchvision(weights)
-    stem, head = weights.get("params/conv1/kernel"), weights.get("params/fc/bias")
-    if stem is None or head is None or not isinstance(name, str) or not name.startswith("resnet"):
-        raise InputError(
-            "PyTorch weights need torchvision's names (conv1.weight ... fc.bias) and an "
-            "architecture: resnet18, resnet18_3x3, resnet34 or resnet50."
-        )
-    channels = stem.shape[2]
-    if mean is None or std is None:
-        warnings.warn(
-            "No mean and std were given or found: the pixels are not normalised.", stacklevel=3
-        )
-    mean, std = (0.0,) if mean is None else mean, (1.0,) if std is None else std
-    if {len(mean), len(std)} - {1, channels} or min(std) <= 0:
-        raise InputError(
-            f"The model takes {channels} channel(s): give as many values of mean and of std, with "
-            "std above 0."
-        )
-    architecture = network(
-        name, len(head), mean=tuple(map(float, mean)), std=tuple(map(float, std)), trim=False
-    )
-    return _filled(architecture, weights, (32, 32, channels), exact=True)
+    model: Model
+    new: frozenset[str]
 
 
 def _filled(
-    architecture: Architecture, weights: Tensors, input_shape: Sequence[int], exact: bool = False
+    architecture: Architecture,
+    weights: Tensors,
+    input_shape: Shape,
+    exact: bool = False,
+    new: Collection[str] = (),
 ) -> Model:
-    template = jax.eval_shape(
-        lambda: init_variables(architecture, jax.random.key(0), tuple(input_shape))
-    )
-    variables = tensors.unflatten(template, weights)
+    blank = template(architecture, input_shape)
+    zeros = {n: np.zeros(x.shape, x.dtype) for n, x in tensors.by_name(blank).items() if n in new}
+    variables = tensors.unflatten(blank, weights | zeros)
     used = tensors.flatten(variables)
     # A checkpoint may hold an optimiser's state too, but never layers that the model lacks.
-    extra = [
-        name for name in weights if name not in used and (exact or name.split("/")[0] in variables)
-    ]
-    if extra:
-        raise InputError(
-            f"The weights do not fit the architecture: it has no place for {extra[0]} and "
-            f"{len(extra) - 1} more."
-        )
-    if not all(np.isfinite(value).all() for value in used.values()):
-        raise InputError("The weights hold NaN or infinity: that model has diverged.")
+    state_dicts.refuse_extra(
+        [n for n in weights if n not in used and (exact or n.split("/")[0] in variables)]
+    )
+    tensors.require_finite(used)
     return Model(architecture, jax.device_put(variables))
 
 
-def input_channels(model: object) -> int | None:
-    """The channels that a ResNet takes, where its weights say."""
-    if isinstance(model, Model) and isinstance(model.architecture, ResNet):
-        return model.variables["params"]["conv1"]["kernel"].shape[2]
-    return None
+def _resnet(
+    weights: Tensors, name: str, normalisation: Normalisation | None, classes: int | None = None
+) -> Pretrained:
+    """The built-in ResNet with PyTorch's weights, and a new head if `classes` is given."""
+    weights = resnet_weights.converted(weights)
+    new = frozenset(["params/fc/kernel", "params/fc/bias"] if classes else [])
+    if classes is None and "params/fc/bias" not in weights:
+        raise InputError(
+            "A built-in ResNet ends in one linear layer with a bias, and these weights do not. Set "
+            "model.name to your own module, as module:attribute."
+        )
+    channels = weights["params/conv1/kernel"].shape[2]
+    normalisation = normalisation or Normalisation((0.0,), (1.0,))
+    normalisation.require_channels(channels)
+    classes = classes or len(weights["params/fc/bias"])
+    architecture = network(
+        name, classes, mean=normalisation.mean, std=normalisation.std, trim=False
+    )
+    return Pretrained(_filled(architecture, weights, (32, 32, channels), True, new), new)
 
 
-def is_torch(path: epath.Path) -> bool:
-    return path.name != tensors.WEIGHTS and not path.is_dir()
+def _pytorch_design(found: Source, design: Design | None, shape: Shape | None) -> str | Blueprint:
+    """The name of a built-in ResNet, or a blueprint. It comes before any download of weights."""
+    if design is None or isinstance(design, str):
+        named = found if design is None else building.source_of(design)
+        if named.settings.is_plain_resnet and named.library is Library.TIMM:
+            return str(named.settings.architecture)
+        return building.library_blueprint(named, shape)
+    own = building.own_design(design, _ANY_CLASSES)
+    if not isinstance(own, Blueprint):
+        raise InputError(f"{found.name} holds PyTorch weights, and the architecture is JAX's.")
+    return own
 
 
-def load_model(
-    source: str | os.PathLike[str],
-    architecture: str | Architecture | None = None,
-    *,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    input_shape: Sequence[int] | None = None,
+def _pytorch_weights(found: Source) -> Tensors:
+    whole = found.path is None or found.path.is_dir() or found.path.name in sources.HUB_WEIGHTS
+    if found.library is Library.TRANSFORMERS and whole:
+        return transformers_models.read(found)
+    return state_dicts.read(found.weights())
+
+
+def _load_pytorch(
+    found: Source, design: Design | None, normalisation: Normalisation | None, shape: Shape | None
 ) -> Model:
-    """A trained model from an Orbax checkpoint, a safetensors file or a Hugging Face name.
+    if found.library is Library.TRANSFORMERS:
+        transformers_models.require_head(found)
+    elif found.settings.num_classes == 0:
+        raise InputError(f"{found.name} has no classes. It can be train.init, but not a target.")
+    made = _pytorch_design(found, design, shape)
+    if isinstance(made, str):
+        return _resnet(_pytorch_weights(found), made, normalisation).model
+    return made.load(_pytorch_weights(found), normalisation)
 
-    What is not given is read from the description beside the weights. PyTorch weights with no
-    `mean` and `std` from either place take the pixels as they are. A checkpoint that amm-jax did
-    not write needs `architecture` and `input_shape`.
-    """
-    path, description = locate(source)
-    architecture = description.get("architecture") if architecture is None else architecture
-    if is_torch(path):
-        mean, std = (
-            description.get("mean") if mean is None else mean,
-            description.get("std") if std is None else std,
-        )
-        return _load_torchvision(tensors.read(path), architecture, mean, std)
 
-    if mean is not None or std is not None:
-        raise InputError(
-            "mean and std are for PyTorch weights: a Flax model normalises its own input."
-        )
-    input_shape = description.get("input_shape", input_shape)
-    if architecture is None or input_shape is None:
-        raise InputError(
-            f"{path} does not say what model it holds: give its architecture and input shape."
-        )
+def _load_onnx(path: epath.Path, normalisation: Normalisation | None, shape: Shape | None) -> Model:
+    if shape is None:
+        raise InputError(f"{path} does not fix the size of its images: give their shape.")
+    model = OnnxModel(path, normalisation)
+    return Model(*functions.on_host(model, probes(shape), model.digest))
+
+
+def _read_jax(path: epath.Path) -> Tensors:
     weights = _read_orbax(path) if path.is_dir() else tensors.read(path)
     if not any(name.startswith("params/") for name in weights):
         weights = {f"params/{name}": value for name, value in weights.items()}
-    if isinstance(architecture, str):
-        if "params/fc/bias" not in weights:
-            raise InputError(
-                f"{path} holds no built-in {architecture}: give the Flax module that it was "
-                "trained with."
-            )
-        built_in: Network = network(architecture, len(weights["params/fc/bias"]))
-        return _filled(built_in, weights, input_shape)
-    return _filled(architecture, weights, input_shape)
+    return weights
 
 
 def _read_orbax(path: epath.Path) -> Tensors:
@@ -200,3 +136,130 @@ def _read_orbax(path: epath.Path) -> Tensors:
         return tensors.flatten(checkpoint.load_standard(path))
     except Exception as error:  # Orbax has no common error type
         raise InputError(f"Cannot read {path} as an Orbax checkpoint: {error}") from error
+
+
+def _load_jax(
+    found: Source, design: Design | None, shape: Shape | None, classes: int | None
+) -> Model:
+    """From Orbax's checkpoints, and from those that an audit wrote."""
+    settings, path = found.settings, found.weights()
+    design = design or settings.architecture
+    shape = settings.input_shape or shape
+    if shape is None or not (design or settings.init):
+        raise InputError(
+            f"{path} does not say what model it holds: give its architecture and input shape."
+        )
+    weights = _read_jax(path)
+    classes = settings.outputs or classes
+    normalisation = Normalisation.of(settings.mean, settings.std)
+    if isinstance(design, str) and design in NETWORKS and settings.init is None:
+        if "params/fc/bias" not in weights:
+            raise InputError(
+                f"{path} holds no built-in {design}: give the Flax module that it was trained with."
+            )
+        classes = len(weights["params/fc/bias"])
+    classes = classes or _ANY_CLASSES
+    if settings.init is None:
+        assert design is not None
+        architecture = building.make_architecture(design, classes, shape, normalisation)
+        return _filled(architecture, weights, shape)
+    start = load_pretrained(settings.init, design, classes, shape, normalisation)
+    frozen = tensors.flatten(tensors.without(start.model.variables, start.new))
+    model = _filled(start.model.architecture, frozen | weights, shape)
+    if settings.whole not in (None, tensors.content_digest(tensors.flatten(model.variables))):
+        raise InputError(f"{path} was trained from other weights than {settings.init} now holds.")
+    return model
+
+
+def normalisation_of(found: Source, design: Design | None) -> Normalisation | None:
+    """As the model's own files give it, or else the files of its architecture."""
+    return found.describe().normalisation or building.describe(design).normalisation
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    architecture: Design | None = None,
+    *,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    input_shape: Sequence[int] | None = None,
+    classes: int | None = None,
+) -> Model:
+    """A trained model from a checkpoint, an ONNX file, a folder or a Hugging Face name.
+
+    What is not given is read from the description beside the weights. PyTorch and ONNX models with
+    no `mean` and `std` from either place take the pixels as they are. An Orbax checkpoint that
+    amm-jax did not write needs `architecture` and `input_shape`, and `classes` if the architecture
+    is a function of them.
+    """
+    found = sources.find(source)
+    shape = None if input_shape is None else tuple(input_shape)
+    if found.library is Library.AMM_JAX:
+        if mean is not None or std is not None:
+            raise InputError(
+                "mean and std are for PyTorch weights: a Flax model normalises its own input."
+            )
+        return _load_jax(found, architecture, shape, classes)
+
+    normalisation = None
+    if mean is None or std is None:
+        normalisation = normalisation_of(
+            found, None if found.library is Library.ONNX else architecture
+        )
+    if normalisation is None and (mean is None or std is None):
+        warnings.warn(
+            "No mean and std were given or found: the pixels are not normalised.", stacklevel=2
+        )
+    if mean is not None or std is not None:
+        normalisation = Normalisation.of(
+            normalisation.mean if normalisation and mean is None else mean,
+            normalisation.std if normalisation and std is None else std,
+        )
+    if found.library is Library.ONNX:
+        return _load_onnx(found.weights(), normalisation, shape or found.describe().input_shape)
+    return _load_pytorch(found, architecture, normalisation, shape)
+
+
+def load_pretrained(
+    source: str,
+    design: Design | None,
+    classes: int,
+    input_shape: Shape,
+    normalisation: Normalisation | None = None,
+) -> Pretrained:
+    """The weights in `source`, but for a new head with that many classes."""
+    found = sources.find(source)
+    if found.library is Library.ONNX:
+        raise InputError("An ONNX file can only be queried, so it cannot be train.init.")
+    if found.library is Library.AMM_JAX:
+        design = design or found.settings.architecture
+        if design is None:
+            raise InputError(f"{source} does not say what model it holds: set model.name.")
+        normalisation = normalisation or found.describe().normalisation
+        architecture = building.make_architecture(design, classes, input_shape, normalisation)
+        new = frozenset(require_head(architecture, input_shape, "train.init").names)
+        return Pretrained(
+            _filled(architecture, _read_jax(found.weights()), input_shape, new=new), new
+        )
+    normalisation = normalisation or normalisation_of(found, design)
+    made = _pytorch_design(found, design, input_shape)
+    weights = _pytorch_weights(found)
+    if isinstance(made, str):
+        return _resnet(weights, made, normalisation, classes)
+    return Pretrained(*made.load_trunk(weights, normalisation, classes, input_shape))
+
+
+def locate(source: str) -> tuple[epath.Path, dict]:
+    found = sources.find(source)
+    return found.weights(), found.settings.model_dump(exclude_none=True)
+
+
+def is_torch(path: epath.Path) -> bool:
+    return path.name != tensors.WEIGHTS and not path.is_dir()
+
+
+def input_channels(model: object) -> int | None:
+    """The channels that a model's first layer takes, where its weights say."""
+    if isinstance(model, Model) and isinstance(model.architecture, ResNet):
+        return model.variables["params"]["conv1"]["kernel"].shape[2]
+    return None

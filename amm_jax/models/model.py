@@ -18,10 +18,8 @@ from amm_jax.models import functions, modes, pytorch, tuning
 from amm_jax.models.architecture import (
     Architecture,
     Custom,
-    PureFunctions,
     Variables,
     apply_inference,
-    apply_training,
     init_variables,
     with_precision,
 )
@@ -31,8 +29,6 @@ from amm_jax.models.networks import Network, network
 from amm_jax.models.probes import probes
 from amm_jax.models.tuning import Tuned
 from amm_jax.signals import Predict
-
-__all__ = ["apply_training"]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
@@ -109,11 +105,9 @@ def adopt(
 
 
 def untuned(predict: Predict) -> Predict:
-    """What `for_queries` made a model of, unless that is built in."""
+    """Without the work that `for_queries` did on it, unless it is built in."""
     if not isinstance(predict, Model) or not isinstance(predict.architecture, Tuned):
         return predict
-    if predict.architecture.base == Function():
-        return predict.variables["params"]
     return Model(predict.architecture.base, tuning.without_ready(predict.variables))
 
 
@@ -165,7 +159,7 @@ def for_queries(
     input_shape: tuple[int, ...],
     dtype: str = "float32",
     images: Shaped[ArrayLike, "n h w c"] | None = None,
-) -> Predict:
+) -> Model:
     """`predict` as a pytree, with the work on its weights done once for images of this shape.
 
     It may be anything that `adopt` takes, with `images` to check it on.

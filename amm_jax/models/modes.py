@@ -33,7 +33,7 @@ def with_fields(module: nn.Module, train: bool) -> nn.Module:
     """The module with its mode set, where that is a field and not an argument."""
     fields = {field.name for field in dataclasses.fields(module)}
     fields -= set(arguments(module.__call__, train))
-    modes = {name: value == train for name, value in _MODES.items() if name in fields}
+    modes: dict[str, Any] = {n: value == train for n, value in _MODES.items() if n in fields}
     return module.clone(**modes) if modes else module
 
 

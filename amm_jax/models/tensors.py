@@ -86,6 +86,11 @@ def content_digest(tensors: Tensors) -> str:
     return digest(*(part for name in sorted(tensors) for part in (name, tensors[name])))
 
 
+def require_finite(tensors: Tensors) -> None:
+    if not all(np.isfinite(value).all() for value in tensors.values()):
+        raise InputError("The weights hold NaN or infinity: that model has diverged.")
+
+
 def encode(tensors: Tensors) -> bytes:
     return safetensors.numpy.save(
         {name: np.require(value, requirements="C") for name, value in tensors.items()}

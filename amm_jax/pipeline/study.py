@@ -19,10 +19,10 @@ from amm_jax.data.split import Split, make_split
 from amm_jax.digest import digest
 from amm_jax.errors import InputError
 from amm_jax.models import loading, tensors
+from amm_jax.models.architecture import PureFunctions
 from amm_jax.models.model import (
     Architecture,
     Model,
-    PureFunctions,
     count_outputs,
     for_queries,
     init_model,

@@ -13,7 +13,8 @@ from amm_jax.data.dataset import Rows
 from amm_jax.digest import digest, seed_from
 from amm_jax.errors import RunError
 from amm_jax.models import tensors
-from amm_jax.models.model import Architecture, Model, apply_training, init_variables, with_precision
+from amm_jax.models.architecture import apply_training
+from amm_jax.models.model import Architecture, Model, init_variables, with_precision
 from amm_jax.pipeline.extensions import fingerprint
 from amm_jax.pipeline.lab import Queries, Subject
 from amm_jax.pipeline.study import Study

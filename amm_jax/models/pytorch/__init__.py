@@ -3,11 +3,9 @@
 `program`, `operators` and `layers` run without PyTorch. The other modules need it.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-from amm_jax.models.description import Normalisation
 
 if TYPE_CHECKING:
     from amm_jax.models.pytorch.converted import Converted
@@ -19,11 +17,15 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
-def architecture_of(
-    module: Any, normalisation: Normalisation | None = None, build: Callable[[], Any] | None = None
-) -> "Converted":
+def generator_kept() -> contextlib.AbstractContextManager[None]:
+    """Leaves PyTorch's global generator as it was, if PyTorch is in use."""
+    torch = sys.modules.get("torch")
+    return contextlib.nullcontext() if torch is None else torch.random.fork_rng(devices=[])
+
+
+def architecture_of(module: Any) -> "Converted":
     """Of a copy of `module`, which is left as it is."""
     from amm_jax.models.pytorch.converted import Converted
     from amm_jax.models.pytorch.modules import copied
 
-    return Converted(copied(module), normalisation, build)
+    return Converted(copied(module))

@@ -17,7 +17,13 @@ from amm_jax.models.functions import Function, in_jax
 from amm_jax.models.probes import probes
 from amm_jax.models.pytorch.callback import ThroughPyTorch
 from amm_jax.models.pytorch.export import Unconvertible, export
-from amm_jax.models.pytorch.modules import Classifier, copied, reinitialised, seeded
+from amm_jax.models.pytorch.modules import (
+    Classifier,
+    copied,
+    fixed_parameters,
+    reinitialised,
+    seeded,
+)
 from amm_jax.models.pytorch.program import Program
 
 _TOLERANCE = 1e-3  # of the largest output
@@ -147,21 +153,8 @@ class Converted(Custom):
         first = tensors.content_digest(tensors.flatten(self._drawn(0, input_shape)))
         return digest(program.digest, first)
 
-    def untrained(self) -> frozenset[str]:
-        """The parameters that the module itself keeps fixed, if it trains any."""
-        params = {f"params/{n}": p for n, p in self.classifier.body.named_parameters()}
-        fixed = frozenset(name for name, p in params.items() if not p.requires_grad)
-        return frozenset() if len(fixed) == len(params) else fixed
-
-    def with_classes(self, head: Head, classes: int) -> "Converted":
-        """A copy whose last layer has that many outputs, and weights of no meaning."""
-        body = copied(self.classifier.body)
-        for name in head.names:
-            path, _, leaf = name.removeprefix("params/").rpartition(".")
-            old = body.get_parameter(f"{path}.{leaf}" if path else leaf)
-            rows = torch.arange(classes) % len(old)
-            setattr(body.get_submodule(path), leaf, nn.Parameter(old.detach()[rows]))
-        return Converted(body, self.classifier.normalisation)
+    def fixed(self) -> frozenset[str]:
+        return frozenset(f"params/{name}" for name in fixed_parameters(self.classifier.body))
 
 
 def _compare(

@@ -88,7 +88,8 @@ def _inputs(recorded: Any, classifier: Classifier) -> tuple[dict[str, str], Tens
     variables = {id(tensor): name for name, tensor in classifier.named_variables().items()}
     held = dict(classifier.named_parameters(remove_duplicate=False))
     held |= dict(classifier.named_buffers(remove_duplicate=False))
-    names, constants = {}, {}
+    names: dict[str, str] = {}
+    constants: Tensors = {}
     for spec in recorded.graph_signature.input_specs:
         tensor = held.get(spec.target, recorded.constants.get(spec.target))
         if spec.kind == InputKind.USER_INPUT:

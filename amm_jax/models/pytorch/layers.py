@@ -74,6 +74,11 @@ def _pool_edges(
     return edges
 
 
+def _first_maximum(x: Float[Array, "*b n"]) -> Float[Array, "*b"]:
+    """Among equal values the gradient goes to the first, as in PyTorch's pooling."""
+    return jnp.where(jax.nn.one_hot(x.argmax(-1), x.shape[-1], dtype=bool), x, 0).sum(-1)
+
+
 def max_pool2d(
     x: Map, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> Map:
@@ -92,7 +97,7 @@ def max_pool2d(
         for top in range(0, spans[0], dilation[0])
         for left in range(0, spans[1], dilation[1])
     ]
-    return jnp.stack(taps).max(0)
+    return _first_maximum(jnp.stack(taps, -1))
 
 
 def avg_pool2d(
@@ -139,7 +144,9 @@ def adaptive_avg_pool2d(x: Map, size: Ints) -> Map:
 
 def adaptive_max_pool2d(x: Map, size: Ints) -> tuple[Map]:
     rows, columns = map(_bins, x.shape[-2:], size)
-    cells = [x[..., row, column].max((-2, -1)) for row in rows for column in columns]
+    cells = [
+        _first_maximum(lax.collapse(x[..., row, column], -2)) for row in rows for column in columns
+    ]
     return (jnp.stack(cells, -1).reshape(*x.shape[:-2], *size),)
 
 
@@ -276,7 +283,7 @@ def attention(
         scale = 1 / math.sqrt(queries.shape[-1])
     scores = (queries * scale) @ keys.swapaxes(-1, -2)
     if is_causal:
-        mask = jnp.tri(*scores.shape[-2:], dtype=bool)
+        mask = jnp.tri(scores.shape[-2], scores.shape[-1], dtype=bool)
     if mask is not None:
         scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
     weights = jax.nn.softmax(scores)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +15,7 @@ from amm_jax.errors import InputError
 from amm_jax.models import modes, tensors
 from amm_jax.models.architecture import Variables
 from amm_jax.models.description import Normalisation
+from amm_jax.models.tensors import Tensors
 
 
 class _Normalise(nn.Module):
@@ -28,17 +28,17 @@ class _Normalise(nn.Module):
         return (x - self.mean) / self.std
 
 
-def _plain(module: nn.Module) -> nn.Module:
+def plain(module: nn.Module) -> nn.Module:
     """Without the wrappers for speed, and torchvision's test of `std`, which cannot be traced."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _plain(module.module)
+        return plain(module.module)
     if hasattr(module, "_orig_mod"):  # of torch.compile
-        return _plain(module._orig_mod)
+        return plain(module._orig_mod)
     if type(module).__name__ == "Normalize" and type(module).__module__.startswith("torchvision"):
         return _Normalise(module.mean, module.std)
     for name, child in list(module.named_children()):
-        if (plain := _plain(child)) is not child:
-            setattr(module, name, plain)
+        if (bare := plain(child)) is not child:
+            setattr(module, name, bare)
     return module
 
 
@@ -64,7 +64,7 @@ class Classifier(nn.Module):
 
     def __init__(self, module: nn.Module, normalisation: Normalisation | None = None) -> None:
         super().__init__()
-        self.body = _plain(module).to("cpu", torch.float32)
+        self.body = plain(module).to("cpu", torch.float32)
         self.normalisation = normalisation
         self.normalise = nn.Identity()
         if normalisation is not None:
@@ -108,7 +108,7 @@ class Classifier(nn.Module):
         values = tensors.flatten(variables)
         with torch.no_grad():
             for name, tensor in self.named_variables().items():
-                tensor.copy_(torch.tensor(values[name]))
+                tensor.copy_(to_torch(values[name]))
 
     def answers(self, images: Float[np.ndarray, "b h w c"]) -> Float[np.ndarray, "b out"]:
         """PyTorch's own outputs. A module that answers at random is refused."""
@@ -153,6 +153,25 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
 
 
+def to_torch(array: np.ndarray) -> torch.Tensor:
+    is_float = jax.dtypes.issubdtype(array.dtype, np.floating)
+    return torch.tensor(array.astype(np.float32, copy=False) if is_float else array)
+
+
+def state_shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
+    """Of the tensors in its state dict. A lazy layer's take any shape."""
+    state = module.state_dict(keep_vars=True).items()
+    return {
+        name: None if nn.parameter.is_lazy(value) else tuple(value.shape)
+        for name, value in state
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def load_state(module: nn.Module, state: Tensors) -> None:
+    module.load_state_dict({name: to_torch(value) for name, value in state.items()}, strict=False)
+
+
 def channels_first(images: Float[np.ndarray, "b h w c"]) -> Float[torch.Tensor, "b c h w"]:
     return torch.tensor(np.asarray(images, np.float32)).permute(0, 3, 1, 2).contiguous()
 
@@ -165,19 +184,29 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def fixed_parameters(module: nn.Module) -> set[str]:
+    """Those that need no gradient, unless none does, as in a module made ready for inference."""
+    parameters = dict(module.named_parameters())
+    fixed = {name for name, parameter in parameters.items() if not parameter.requires_grad}
+    return set() if fixed == set(parameters) else fixed
+
+
 def reinitialised(module: nn.Module) -> nn.Module:
-    """A copy that has forgotten its training.
+    """A copy that has forgotten its training. Parameters that it keeps fixed stay.
 
     A parameter that no layer knows how to draw, such as a position embedding, keeps only its mean
     and its spread.
     """
-    fresh: Any = copied(module)
+    fresh = copied(module)
+    fixed = fixed_parameters(fresh)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        for parameter in fresh.parameters():
-            if not nn.parameter.is_lazy(parameter) and parameter.is_floating_point():
+        for name, parameter in fresh.named_parameters():
+            if name not in fixed and not nn.parameter.is_lazy(parameter):
                 parameter.normal_(parameter.mean().item(), parameter.std(correction=0).item())
         for layer in fresh.modules():
             for method in ("reset_running_stats", "reset_parameters", "_reset_parameters"):
                 if hasattr(layer, method):
                     getattr(layer, method)()
+        for name in fixed:
+            fresh.get_parameter(name).copy_(module.get_parameter(name))
     return fresh

@@ -40,11 +40,11 @@ def _with_index(find: Operator) -> Operator:
     return extreme
 
 
-def _variance(x: Array, dims: Ints | None, correction: float | None, keepdim: bool) -> Array:
+def _variance(x: Array, dims: Ints | None, correction: int | None, keepdim: bool) -> Array:
     return jnp.var(x, _axes(dims), ddof=1 if correction is None else correction, keepdims=keepdim)
 
 
-def _vector_norm(x: Array, order: float, dims: Ints | None, keepdim: bool) -> Array:
+def _vector_norm(x: Array, order: int, dims: Ints | None, keepdim: bool) -> Array:
     """Its gradient at the origin is 0."""
     axes = _axes(dims)
     zero = (x == 0).all(axes, keepdims=True)
@@ -118,8 +118,9 @@ def _indices(indices: Sequence[Array | None]) -> tuple[Array | slice, ...]:
 
 
 def _index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
-    if len(indices) == 1 and jnp.result_type(indices[0]) == bool and values.ndim == 0:
-        mask = jnp.expand_dims(indices[0], range(jnp.ndim(indices[0]), x.ndim))
+    first = indices[0]
+    if len(indices) == 1 and first is not None and first.dtype == jnp.bool_ and values.ndim == 0:
+        mask = jnp.expand_dims(first, range(first.ndim, x.ndim))
         return jnp.where(mask, x + values if accumulate else values, x)
     place = x.at[_indices(indices)]
     return place.add(values) if accumulate else place.set(values)
