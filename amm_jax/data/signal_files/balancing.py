@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from amm_jax.signals import Signals
 
-_SURE = 4.5  # standard errors
+_SURE = 3.7  # standard errors: coins pass it once in 10,000 files
 _CHUNK = 8_192  # records
 _SEED = 0xBA1A9CE  # not a common one, which may have drawn the mask too
 
