@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from amm_jax import InputError
-from amm_jax.data import dataset, labels, listing, sources
+from amm_jax.data import dataset, labels, sources, tree
 from amm_jax.data.decoding import Format
 from amm_jax.data.split import make_split
 
@@ -141,7 +141,7 @@ def test_class_numbers_are_never_guessed(tmp_path):
     with pytest.raises(InputError, match=r"'dog' of dog/2\.png is not one of"):
         load(some, classes=["bébé", "cat"])
     numbered = write_folder(tmp_path / "numbered", classes=("10", "2"))
-    assert load(numbered, outputs=11).labels.tolist() == [10, 10, 2, 2]
+    assert load(numbered, classes="numbers", outputs=11).labels.tolist() == [10, 10, 2, 2]
     with pytest.raises(InputError, match="as torchvision does"):
         load(numbered, outputs=2)
     with pytest.raises(InputError, match=r"label 10 of 10/0\.png is beyond"):
@@ -247,7 +247,7 @@ def test_csv_forms(folder, text):
         (CSV.replace("2.png", "9.png").encode(), "line 4: there is no file"),
         (CSV.replace("member", "class").encode(), "could each be the label"),
         (CSV.split("\n", 1)[1].encode(), "no header"),
-        (CSV.encode("utf-16"), "CSV UTF-8"),
+        (CSV.encode() + b"\x81\x8d\xff", "CSV UTF-8"),
     ],
 )
 def test_broken_csv(folder, content, message):
@@ -259,7 +259,7 @@ def test_broken_csv(folder, content, message):
 def test_too_many_files_are_refused_before_any_is_decoded(folder, monkeypatch):
     monkeypatch.setattr(dataset, "MAX_RECORDS", 3)
     with pytest.raises(InputError, match="limit of 3"):
-        listing.list_folder(folder)
+        tree.walk(folder)
 
 
 def test_the_split_is_disjoint_and_each_record_is_in_half_the_shadows(tmp_path):

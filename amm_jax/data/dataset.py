@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped, UInt8
 
+from amm_jax.data.names import valid
 from amm_jax.digest import digest
 from amm_jax.errors import InputError
 
@@ -58,6 +59,7 @@ class Dataset:
     classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what was changed or passed over in reading
     public: bool = False  # whether a report may show its pixels unasked
+    turned: int = 0  # files whose EXIF tag asks for a turn, whether or not it was made
 
     def __post_init__(self) -> None:
         if not len(self.images) == len(self.labels) == len(self.ids):
@@ -85,6 +87,37 @@ class Dataset:
     def digest(self, rows: Int[np.ndarray, " k"]) -> str:
         """Of these records' pixels and labels, in this order."""
         return digest(self.fingerprints[rows], self.labels[rows])
+
+
+def pooled(parts: Mapping[str, Dataset], source: object) -> Dataset:
+    """The named parts of one set. Each id gets its part in front."""
+    first = next(iter(parts.values()))
+    for name, part in parts.items():
+        if part.input_shape != first.input_shape:
+            raise InputError(
+                f"{source}: the images of {name}, of shape {part.input_shape}, do not match the "
+                f"others, of shape {first.input_shape}. Give one part."
+            )
+    flags = [part.is_member for part in parts.values() if part.is_member is not None]
+    if 0 < len(flags) < len(parts):
+        raise InputError(f"{source}: only some parts say who is a member. Say it in all or none.")
+    check_count(sum(map(len, parts.values())), source)
+    return Dataset(
+        Rows([array for part in parts.values() for array in part.images.parts]),
+        np.concatenate([part.labels for part in parts.values()]),
+        np.array([f"{valid(name)}/{own}" for name, part in parts.items() for own in part.ids]),
+        np.concatenate(flags) if flags else None,
+        notes=tuple(note for part in parts.values() for note in part.notes),
+    )
+
+
+def numbered(images: UInt8[np.ndarray, "n h w c"], labels: np.ndarray, source: object) -> Dataset:
+    """Records whose ids are their places."""
+    if len(images) != len(labels):
+        raise InputError(
+            f"{source} of shape {images.shape} does not match its {len(labels)} labels."
+        )
+    return Dataset(Rows([images]), labels, np.array([str(i) for i in range(len(images))]))
 
 
 def check_count(count: int, source: object) -> None:

@@ -1,5 +1,6 @@
 """IDX files, the format of MNIST and Fashion-MNIST, gzipped or not."""
 
+import dataclasses
 import gzip
 import re
 import zlib
@@ -7,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from amm_jax.data import names
 from amm_jax.data.arrays import MAX_NPZ_BYTES, as_images, as_labels
-from amm_jax.data.dataset import Dataset, Rows
+from amm_jax.data.dataset import Dataset, numbered, pooled
 from amm_jax.errors import InputError
 
 _DEBIAN_DATA = "/usr/share/datasets/fashion-mnist"
@@ -38,22 +40,11 @@ def _read(path: Path) -> np.ndarray:
 
 
 def read_idx(path: Path) -> Dataset:
-    images, labels = [], []
-    ids: list[str] = []
-    for file in image_files(path):
+    files = {_IMAGES.sub(r"\1", file.name): file for file in image_files(path)}
+    names.require_one_set(files, path)
+    parts = {}
+    for part, file in files.items():
         label_file = file.with_name(re.sub(r"images([-.])idx3", r"labels\1idx1", file.name))
-        images.append(as_images(_read(file), file)[0])
-        labels.append(as_labels(_read(label_file), label_file))
-        if len(images[-1]) != len(labels[-1]) or images[-1].shape[1:] != images[0].shape[1:]:
-            raise InputError(
-                f"{file} of shape {images[-1].shape} does not match its {len(labels[-1])} labels "
-                "or the other image files."
-            )
-        part = _IMAGES.sub(r"\1", file.name)
-        ids.extend(f"{part}/{i}" for i in range(len(images[-1])))
-    return Dataset(
-        Rows(images),
-        np.concatenate(labels),
-        np.array(ids),
-        public=path.is_relative_to(_DEBIAN_DATA),
-    )
+        images = as_images(_read(file), file)[0]
+        parts[part] = numbered(images, as_labels(_read(label_file), label_file), file)
+    return dataclasses.replace(pooled(parts, path), public=path.is_relative_to(_DEBIAN_DATA))

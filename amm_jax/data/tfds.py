@@ -116,7 +116,7 @@ def read_tfds(name: str, wanted: decoding.Format, cache: Path) -> Dataset:
     encoded = decoding.Encoded(
         ids, lambda i: io.BytesIO(parse(*places[i])[image_key].bytes_list.value[0])
     )
-    images, notes = decoding.decode(encoded, hashes, wanted, cache)
+    images, notes, turned = decoding.decode(encoded, hashes, wanted, cache)
     left_out = sum(split.num_examples for split in builder.info.splits.values()) - len(places)
     if left_out:
         notes += (
@@ -129,5 +129,6 @@ def read_tfds(name: str, wanted: decoding.Format, cache: Path) -> Dataset:
         np.array(ids),
         classes=tuple(features[label_key].names),
         notes=notes,
+        turned=turned,
         public=name in ("cifar10", "cifar100", "svhn_cropped", "fashion_mnist", "mnist"),
     )
