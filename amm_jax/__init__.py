@@ -17,12 +17,13 @@ _HOMES = {
     "forge": "api",
     "margins": "api",
     "input_gradient_norm": "api",
-    "run_audit": "pipeline.audit",
-    "train_ensemble": "pipeline.audit",
-    "score_signals": "pipeline.score",
-    "forge_images": "pipeline.claims",
-    "verify_claims": "pipeline.claims",
-    "run_sweep": "pipeline.sweep",
+    "run_audit": "jobs.audit",
+    "train_ensemble": "jobs.train",
+    "score_signals": "jobs.score",
+    "forge_images": "jobs.forge",
+    "verify_claims": "jobs.verify",
+    "run_sweep": "jobs.sweep",
+    "load_run": "run",
 }
 __all__ = list(_HOMES)
 

@@ -1,21 +1,27 @@
 """Forging and signals for any `predict`, on arrays of any length, across all the devices."""
 
-from collections.abc import Callable, Hashable, Sequence
+import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from amm_jax import signals
-from amm_jax.config.schema import parse_epsilon
+from amm_jax import measurements, signals
+from amm_jax.config.schema import checked_budget, checked_norm
 from amm_jax.errors import InputError
-from amm_jax.forgery import forgers, objectives
+from amm_jax.forgery import aware, catalogue
+from amm_jax.forgery.forger import Forger
+from amm_jax.forgery.objectives import Knowledge
+from amm_jax.forgery.profile import profile_members
+from amm_jax.forgery.threat import THREATS
 from amm_jax.models.model import count_outputs, for_queries, is_traced, map_pixels
-from amm_jax.runtime import devices
-from amm_jax.runtime.mapping import BATCHES_PER_CALL, map_records
+from amm_jax.program import Over, Program
+from amm_jax.runtime.mapping import map_arrays
 from amm_jax.signals import Predict
 from amm_jax.views import to_unit
 
@@ -68,47 +74,21 @@ def _checked(
     )
 
 
-def checked_epsilon(epsilon: float | str) -> float:
-    try:
-        return parse_epsilon(epsilon)
-    except ValueError as error:
-        raise InputError(f"epsilon: {error}.") from None
+def _over(predict: Predict, images: Any, batch_size: int | None) -> Over:
+    return functools.partial(map_arrays, map_pixels(predict, images.shape[1:]), batch_size)
 
 
-def check_steps(steps: int) -> None:
-    if steps < 1:
-        raise InputError(f"steps must be 1 or more, not {steps}.")
-
-
-def _over(
-    predict: Predict,
-    function: Callable[..., PyTree],
-    static: tuple[Hashable, ...],
-    shared: PyTree,
-    columns: Sequence[Any],
-    batch_size: int | None,
-    per_call: int = BATCHES_PER_CALL,
-) -> PyTree:
-    if is_traced((shared, columns)):  # inside the caller's own jit or vmap
-        return function(*static, shared, *columns)
-    if batch_size is None:
-        batch_size = devices.default_batch_size(map_pixels(predict, columns[0].shape[1:]))
-        each = max(2, -(-len(columns[0]) // jax.local_device_count()))  # one row multiplies slowly
-        if 2 * each <= batch_size:  # a handful of images is not padded to whole batches
-            batch_size, per_call = 1 << (each - 1).bit_length(), 1
-    return map_records(function, static, shared, columns, batch_size, per_call)
-
-
-def _log_norms(ord: float, predict: Predict, images: Array, labels: Array) -> Array:
-    return signals.log_gradient_norms(predict, images, labels, ord)
+def _margins(predict: Predict, images: Array, labels: Array) -> dict[str, Array]:
+    return {"margins": signals.margins(predict, images, labels)}
 
 
 def margins(
     predict: Predict, images: Images, labels: Labels, *, batch_size: int | None = None
 ) -> Float[Array, " n"]:
     """z_y - logsumexp(z_j, j != y) for each image: the signal that all the attacks read."""
-    predict, *columns = _checked(predict, images, labels)
-    return jax.device_put(_over(predict, signals.margins, (), predict, columns, batch_size))
+    predict, images, labels = _checked(predict, images, labels)
+    over = _over(predict, images, batch_size)
+    return jax.device_put(over(Program("margins", _margins), predict, (images, labels))["margins"])
 
 
 def input_gradient_norm(
@@ -121,9 +101,23 @@ def input_gradient_norm(
     batch_size: int | None = None,
 ) -> Float[Array, " n"]:
     """The norm of the loss's gradient in each image. Past a margin of 87 only its `log` is > 0."""
-    predict, *columns = _checked(predict, images, labels)
-    log_norms = _over(predict, _log_norms, (ord,), predict, columns, batch_size)
+    predict, images, labels = _checked(predict, images, labels)
+    over = _over(predict, images, batch_size)
+    program = measurements.gradient_norms(ord).program
+    log_norms = over(program, (predict, None), (images, labels))["log_norm"]
     return jax.device_put(log_norms) if log else jnp.exp(log_norms)
+
+
+def _forger(method: str | catalogue.Objective | Forger) -> Forger:
+    if not isinstance(method, str):
+        return catalogue.custom("custom", method)
+    alone = [name for name in catalogue.FORGERS if name != aware.SCORE_AWARE.name]
+    if method not in alone:
+        raise InputError(
+            f"There is no forger {method!r} for a lone model. Choose from {', '.join(alone)}. "
+            "score_aware needs an audit: use forge_images."
+        )
+    return catalogue.FORGERS[method]
 
 
 def forge(
@@ -132,8 +126,9 @@ def forge(
     labels: Labels,
     epsilon: float | str = 4 / 255,
     steps: int = 100,
-    method: str | Callable[[Predict, Array, Array], Array] = "mfa",
+    method: str | catalogue.Objective | Forger = "mfa",
     *,
+    norm: float | str = "inf",
     members: tuple[Images, Labels] | None = None,
     shadows: Sequence[Predict] = (),
     weight: float = 2.0,
@@ -143,7 +138,7 @@ def forge(
     precision: str = "float32",
     batch_size: int | None = None,
 ) -> Forgery:
-    """Perturbs each image, by `epsilon` at most, so that it passes for a member.
+    """Perturbs each image, by `epsilon` at most in `norm`, so that it passes for a member.
 
     `method` is a forger's name or an objective `(predict, image, label) -> scalar` to raise.
     `steps` is MFA's number: the cheaper forgers take a fixed share of it. `adaptive` (with its
@@ -151,57 +146,26 @@ def forge(
     and `shift` give the views of `eot` and `transfer`.
     """
     target, images, labels = _checked(predict, images, labels, precision)
+    threat = THREATS[checked_norm(norm)]
     if not is_traced((epsilon, steps)) and (isinstance(epsilon, str) or epsilon != 0):
-        epsilon = checked_epsilon(epsilon)
-    check_steps(steps)
-    base, over_views = (
-        forgers.MATCHED.get(method, (method, None)) if isinstance(method, str) else (None, None)
-    )
-    if base is not None and base not in forgers.FORGERS:
-        raise InputError(
-            f"There is no forger {method!r} for a lone model. Choose from "
-            f"{', '.join([*forgers.FORGERS, *forgers.MATCHED])}. score_aware needs an audit: use "
-            "forge_images."
-        )
-    if members is None and (over_views is not None or method == "adaptive"):
-        raise InputError(f"{method} imitates members: give members=(images, labels).")
-    if method == "transfer" and not shadows:
-        raise InputError("transfer forges on other models: give shadows=[predict, ...].")
+        epsilon = checked_budget(epsilon, steps, threat.norm)
+    forger = dataclasses.replace(_forger(method), threat=threat, weight=float(weight))
+    if forger.uses_members and members is None:
+        raise InputError(f"{forger.name} imitates members: give members=(images, labels).")
+    if forger.uses_shadows and not shadows:
+        raise InputError(f"{forger.name} forges on other models: give shadows=[predict, ...].")
 
-    knowledge = objectives.Knowledge(
-        target,
-        tuple(for_queries(shadow, images.shape[1:], precision) for shadow in shadows),
-        0.0 if members is None else margins(predict, *members),
-        0.0 if members is None else jnp.median(input_gradient_norm(predict, *members, log=True)),
-        float(weight),
-        flip=flip,
-        shift=shift,
-    )
-    forger = forgers.custom(method) if callable(method) else forgers.FORGERS[base or method]
-    shared = (knowledge, forger.budget(epsilon, steps))
+    over = _over(target, images, batch_size)
+    own_shadows = tuple(for_queries(shadow, images.shape[1:], precision) for shadow in shadows)
+    knowledge = Knowledge(target, own_shadows, flip=flip, shift=shift)
+    if forger.uses_members and members is not None:
+        profile = profile_members(over, *_checked(predict, *members), flip, shift, norm=1)
+        knowledge = dataclasses.replace(knowledge, members=profile)
     seeds = np.random.default_rng(seed).integers(2**32, size=len(images), dtype=np.uint32)
-    forged, finite = _over(
-        target,
-        forgers.forge_batch,
-        (forger.ascent,),
-        shared,
-        (images, labels, seeds),
-        batch_size,
-        1,
-    )
-    if not is_traced(finite) and not finite.all():
+    forged = forger.run(over, knowledge, epsilon, steps, (images, labels, seeds))
+    if not is_traced(forged) and not forged["finite"].all():
         raise InputError(
-            f"The gradient for image {int(finite.argmin())} is not finite. Check the model and "
-            "the objective."
+            f"The gradient for image {int(forged['finite'].argmin())} is not finite. Check the "
+            "model and the objective."
         )
-    if over_views is not None:
-        forged = _over(
-            target,
-            forgers.match_batch,
-            (over_views,),
-            shared,
-            (images, forged, labels, seeds),
-            batch_size,
-            1,
-        )
-    return Forgery(jax.device_put(to_unit(forged)), forger.steps_for(steps))
+    return Forgery(jax.device_put(to_unit(forged["images"])), forger.steps_for(steps))

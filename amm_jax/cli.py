@@ -1,14 +1,15 @@
 """The command line. JAX is imported only once a command runs, so --help answers at once."""
 
+import io
 import os
 import re
 import sys
-import threading
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 from amm_jax.errors import InputError, RunError
+from amm_jax.runtime import launch
 
 app = typer.Typer(
     add_completion=False,
@@ -42,72 +43,11 @@ Host = Annotated[
 ]
 
 
-def _supervise() -> None:
-    """Goes on in a child process. JAX aborts when a host is lost, and the parent then says why."""
-    lifeline, held = os.pipe()
-    if child := os.fork():
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if code not in (0, 2):
-            print(
-                "Error: this host stopped early. If the lines above say that a task died or a "
-                "connection closed, another host was lost. Finished work is kept: start the same "
-                "command again.",
-                file=sys.stderr,
-            )
-        sys.exit(code if code in (0, 2) else 1)
-    os.close(held)
+def _summarise(found: dict[str, Any], out: str) -> None:
+    from amm_jax.report import terminal
+    from amm_jax.results import Results
 
-    def end_with_parent() -> None:
-        os.read(lifeline, 1)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-
-
-def _join(distributed: bool, coordinator: str | None, hosts: int | None, host: int | None) -> bool:
-    """Whether this process is the one that reports."""
-    joins = distributed or (coordinator, hosts, host) != (None, None, None)
-    if joins:
-        _supervise()
-    from amm_jax.runtime import devices
-
-    devices.configure()
-    if joins:
-        devices.join_hosts(coordinator, hosts, host)
-    return devices.is_leader()
-
-
-def _summarise(results: dict[str, Any], out: str) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    from amm_jax.report.answers import answers
-    from amm_jax.report.findings import in_levels
-
-    console = Console(markup=False, highlight=False)
-    if results["metrics"]:
-        epsilon = results["worst_case"][-1]["epsilon"]
-        forged = [f"worst AUC at {in_levels(epsilon)}", "against"] if epsilon else []
-        table = Table("score", "honest AUC", "TPR at 1% FPR", *forged, box=box.SIMPLE)
-        honest = {row["score"]: row for row in results["metrics"] if row["against"] == "clean"}
-        for worst in (row for row in results["worst_case"] if row["epsilon"] == epsilon):
-            row = honest[worst["score"]]
-            found = row["tpr_at_fpr"]["0.01"]
-            cells = [f"{worst['auc']:.3f}", worst["against"]] if epsilon else []
-            table.add_row(
-                row["score"],
-                f"{row['auc']:.3f}",
-                "n/a" if found is None else f"{found:.1%}",
-                *cells,
-            )
-        console.print(table)
-    for answer in answers(results):
-        console.print(f"{answer.question} {answer.verdict}. {answer.text}\n")
-    for heading, key in (("Note", "notes"), ("Left out", "left_out"), ("WARNING", "warnings")):
-        for line in results[key]:
-            console.print(f"{heading}: {line}", soft_wrap=True)
-    console.print(f"Report: {os.path.join(out, 'report.html')}", soft_wrap=True)
+    terminal.summarise(Results.model_validate(found), os.path.join(out, "report.html"))
 
 
 @app.command()
@@ -127,8 +67,8 @@ def audit(
 
     settings = load_config(config, overrides or ())
     out = out or os.path.join("runs", os.path.splitext(os.path.basename(config))[0])
-    leader = _join(distributed, coordinator, hosts, host)
-    from amm_jax.pipeline.audit import run_audit
+    leader = launch.join(distributed, coordinator, hosts, host)
+    from amm_jax.jobs.audit import run_audit
 
     results = run_audit(settings, out, progress=leader)
     if leader:
@@ -154,8 +94,8 @@ def train(
     settings = load_config(config, overrides or ())
     if not (parts := re.fullmatch(r"(\d+)/(\d+)", shard)):
         raise InputError(f"--shard {shard}: write I/N, such as 0/8.")
-    leader = _join(distributed, coordinator, hosts, host)
-    from amm_jax.pipeline.audit import train_ensemble
+    leader = launch.join(distributed, coordinator, hosts, host)
+    from amm_jax.jobs.train import train_ensemble
 
     names = train_ensemble(settings, out, (int(parts[1]), int(parts[2])), progress=leader)
     if leader:
@@ -166,17 +106,22 @@ def train(
 def score(
     signals: Annotated[
         str,
-        typer.Argument(help="A signals .npz file, or an experiment folder of the LiRA release."),
+        typer.Argument(help="A signals .npz file, or a folder of LiRA or Privacy Meter."),
     ],
     out: Out,
     target: Annotated[
-        str | None, typer.Option(help="In a LiRA folder, the model to audit. Default: the first.")
+        str | None, typer.Option(help="In a folder, the model to audit. Default: the first.")
     ] = None,
+    kind: Annotated[
+        str | None,
+        typer.Option(help="margins, losses, probabilities, log_probabilities or logits."),
+    ] = None,
+    ids: Annotated[bool, typer.Option("--ids", help="Name records in the report.")] = False,
 ) -> None:
     """Run every attack on signals from any framework."""
-    from amm_jax.pipeline.score import score_signals
+    from amm_jax.jobs.score import score_signals
 
-    _summarise(score_signals(signals, out, target=target), out)
+    _summarise(score_signals(signals, out, target=target, kind=cast(Any, kind), show_ids=ids), out)
 
 
 @app.command()
@@ -191,7 +136,7 @@ def forge(
     steps: Annotated[int | None, typer.Option(help="Default: the run's.")] = None,
 ) -> None:
     """Write forged PNG files that pass for members of a run's target."""
-    from amm_jax.pipeline.claims import forge_images
+    from amm_jax.jobs.forge import forge_images
 
     print(
         f"{len(forge_images(run, images, out, method, epsilon, steps))} forged images are in {out}."
@@ -208,7 +153,7 @@ def verify(
     ] = 0.01,
 ) -> None:
     """Judge claims that images were in the training set of a run's target."""
-    from amm_jax.pipeline.claims import verify_claims
+    from amm_jax.jobs.verify import verify_claims
 
     found = verify_claims(run, images, out, fpr)
     for verdict, count in found["counts"].items():
@@ -238,10 +183,14 @@ def sweep(
     host: Host = None,
 ) -> None:
     """Run a grid of audits that share their models, and write one table."""
-    leader = _join(distributed, coordinator, hosts, host)
-    from amm_jax.pipeline.sweep import run_sweep
+    leader = launch.join(distributed, coordinator, hosts, host)
+    from amm_jax.jobs.sweep import run_sweep
 
-    failed = run_sweep(sweep, out, overrides or (), progress=leader)["failed"]
+    found = run_sweep(sweep, out, overrides or (), progress=leader)
+    failed = found["failed"]
+    for name, warnings in found["warnings"].items():
+        for warning in warnings:
+            print(f"WARNING, {name}: {warning}")
     print(f"Tables: {os.path.join(out, 'sweep.csv')}, tables.md and tables.tex")
     if failed:
         raise RunError(
@@ -251,11 +200,11 @@ def sweep(
 
 
 def main() -> None:
+    launch.stop_on_interrupt()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # paths need not be text
     try:
         app()
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr, flush=True)
-        code = 2 if isinstance(error, InputError) else 1
-        if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-            os._exit(code)  # an orderly exit would wait for hosts that will never come
-        sys.exit(code)
+        launch.leave(2 if isinstance(error, InputError) else 1)

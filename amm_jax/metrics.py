@@ -1,6 +1,6 @@
 """How well a score separates members (the positives) from some negatives."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.special
@@ -55,24 +55,33 @@ def roc(positives: Scores, negatives: Scores) -> Roc:
     return Roc(rate(negatives), rate(positives))
 
 
-def summarise(positives: Scores, negatives: Scores) -> dict[str, Any]:
-    """The figures of one row of results. A rate that the sample cannot resolve is None."""
+class Summary(NamedTuple):
+    auc: float
+    auc_ci: tuple[float, float]
+    error_area: float
+    eer: float
+    tpr_at_fpr: dict[str, float | None]  # None where the sample cannot resolve the rate
+    positives: int
+    negatives: int
+
+
+def summarise(positives: Scores, negatives: Scores) -> Summary:
     if np.isnan(positives).any() or np.isnan(negatives).any():
         raise FloatingPointError("A score is NaN, so no metric can be trusted.")
     fpr, tpr = roc(positives, negatives)
     area = auc(positives, negatives)
-    return {
-        "auc": area,
-        "auc_ci": list(auc_interval(positives, negatives)),
-        "error_area": 1 - area,
-        "eer": float(np.interp(1, fpr + tpr, fpr)),  # where the FPR equals 1 - TPR
-        "tpr_at_fpr": {
+    return Summary(
+        auc=area,
+        auc_ci=auc_interval(positives, negatives),
+        error_area=1 - area,
+        eer=float(np.interp(1, fpr + tpr, fpr)),  # where the FPR equals 1 - TPR
+        tpr_at_fpr={
             str(rate): float(tpr[fpr <= rate].max()) if len(negatives) * rate >= 1 else None
             for rate in FALSE_POSITIVE_RATES
         },
-        "positives": len(positives),
-        "negatives": len(negatives),
-    }
+        positives=len(positives),
+        negatives=len(negatives),
+    )
 
 
 def p_values(scores: Scores, null_scores: Scores) -> Scores:

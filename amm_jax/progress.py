@@ -13,7 +13,7 @@ Advance = Callable[[int], None]
 class Progress:
     def __init__(self, show: bool = True) -> None:
         self.console = Console(
-            stderr=True, quiet=not show, highlight=False, markup=False, soft_wrap=True
+            stderr=True, quiet=not show, highlight=False, markup=False, emoji=False, soft_wrap=True
         )
 
     def say(self, message: str) -> None:

@@ -1,5 +1,7 @@
 """Pixels and their transformations, shared by training, queries and forgers."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,25 @@ Image = Float[Array, "h w c"]
 # XLA divides by multiplying, which misses float32's k / 255 in the last place. k times the first
 # part of 1 / 255 is exact, so the sum of the two products rounds as the quotient does.
 _HEAD, _TAIL = np.float32(257 / 2**16), np.float32(1 / 255 - 257 / 2**16)
+
+
+class Moves(NamedTuple):
+    flips: Bool[ArrayLike, " moves"]
+    offsets: Int[ArrayLike, "moves 2"]
+
+    @property
+    def reach(self) -> int:
+        return int(np.abs(self.offsets).max())
+
+
+def draw_moves(seed: int, count: int, flip: bool, shift: int) -> Moves:
+    """No move, and then `count` moves: half of them mirrored if any is, and each shifted anew."""
+    reach = range(-shift, shift + 1)
+    shifts = np.array([(i, j) for i in reach for j in reach if i or j] or [(0, 0)])
+    chosen = shifts[np.resize(np.random.default_rng(seed).permutation(len(shifts)), count)]
+    return Moves(
+        flip & (np.arange(count + 1) % 2 == 1), np.vstack([[0, 0], chosen]).astype(np.int32)
+    )
 
 
 def to_unit(images: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:

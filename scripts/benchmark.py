@@ -20,7 +20,7 @@ import numpy as np
 from contest import CIFAR, KINDS, Contest, Shape, race, train_models
 
 import amm_jax
-from amm_jax.attacks import ATTACKS, Settings, score_all
+from amm_jax import attacks as formulas
 from amm_jax.models.model import Model
 from amm_jax.runtime import devices
 from amm_jax.training import Recipe
@@ -206,6 +206,12 @@ def shapes(styles: dict[str, Any]) -> None:
     _speed_ups("Odd shapes", [("resnet18", *case) for case in cases], KINDS[1:3], styles)
 
 
+def all_attacks(signals: amm_jax.Signals) -> list[jax.Array]:
+    placed = jax.device_put(signals)
+    names = ("loss", "attack_r", "lira_online", "lira_offline", "rmia", "rmia_online")
+    return [getattr(formulas, name)(placed) for name in names]
+
+
 def attacks_alone() -> None:
     header(
         "All six attacks, 10,000 population points",
@@ -223,7 +229,7 @@ def attacks_alone() -> None:
             for shape in (records, (shadows, records), 10_000, (shadows, 10_000))
         ]
         signals = amm_jax.Signals(*values[:2], in_mask, *values[2:])
-        best, first, _ = race({"": functools.partial(score_all, ATTACKS, signals, Settings())})
+        best, first, _ = race({"": functools.partial(all_attacks, signals)})
         show(records, shadows, best[""], first[""], peak_memory())
 
 

@@ -7,9 +7,10 @@ from scipy.special import expit
 from scipy.stats import norm
 
 from amm_jax import attacks, metrics
-from amm_jax.attacks import ATTACKS, Settings
+from amm_jax.scores.attacks import published, queries
 from amm_jax.signals import Signals
 
+ATTACKS = {score.name: score for score in published(queries(1, False, 0))}
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 
 
@@ -97,7 +98,7 @@ def test_scores_keep_their_order_where_float32_probabilities_tie():
 @pytest.mark.parametrize("name", ATTACKS)
 def test_members_score_higher_and_random_membership_is_chance(rng, name):
     signals, is_member = simulate(rng, records=2000, population=500)
-    scores = np.asarray(ATTACKS[name].score(signals, Settings()))
+    scores = np.asarray(getattr(attacks, name)(signals))
     assert metrics.auc(scores[is_member], scores[~is_member]) > 0.7
     shuffled = rng.permutation(is_member)
     assert metrics.auc(scores[shuffled], scores[~shuffled]) == pytest.approx(0.5, abs=0.04)
@@ -117,24 +118,22 @@ def test_the_order_of_records_and_shadows_does_not_matter(rng, name):
         signals.population_target,
         signals.population_shadows[models],
     )
-    score = ATTACKS[name].score
-    np.testing.assert_allclose(
-        score(shuffled, Settings()), score(signals, Settings())[rows], atol=1e-4
-    )
+    score = getattr(attacks, name)
+    np.testing.assert_allclose(score(shuffled), score(signals)[rows], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["attack_r", "lira_offline", "rmia"])
 def test_offline_attacks_never_read_an_in_shadow(rng, name):
     signals, _ = simulate(rng)
     spoiled = signals._replace(shadows=np.where(signals.in_mask, np.float32(-50), signals.shadows))
-    score = ATTACKS[name].score
-    np.testing.assert_array_equal(score(spoiled, Settings()), score(signals, Settings()))
+    score = getattr(attacks, name)
+    np.testing.assert_array_equal(score(spoiled), score(signals))
 
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_working_memory_is_a_fraction_of_the_signals(rng, name):
     signals, _ = simulate(rng, records=2000, shadows=64)
-    compiled = jax.jit(ATTACKS[name].score).lower(signals, Settings()).compile()
+    compiled = jax.jit(getattr(attacks, name)).lower(signals).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < signals.shadows.nbytes / 2
 
 

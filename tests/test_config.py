@@ -7,14 +7,15 @@ from conftest import finish, small, start
 import amm_jax
 from amm_jax import InputError, load_config
 from amm_jax.config import reading
-from amm_jax.pipeline.extensions import Extensions
-from amm_jax.pipeline.plan import make_plan
+from amm_jax.stages.plan import Means, make_plan
+from amm_jax.stages.user_code import UserCode
 
 
 @pytest.mark.parametrize("name", reading.presets())
 def test_presets_are_valid_and_survive_being_resolved(name, tmp_path):
     config = load_config(name)
-    assert "loss" in make_plan(config, Extensions()).attacks
+    plan = make_plan(config, UserCode(), Means(config.shadow_count(False), config.data.population))
+    assert len(plan.attacks) >= 6 and len(plan.forgers) == 8
     (tmp_path / "resolved.toml").write_text(reading.to_toml(config))
     assert load_config(tmp_path / "resolved.toml") == config
 

@@ -271,7 +271,7 @@ def test_the_split_is_disjoint_and_each_record_is_in_half_the_shadows(tmp_path):
     assert set(counts[split.pool]) == {3} and counts.sum() == 3 * 600
     assert all(100 < np.isin(split.shadow(k), split.members).sum() < 200 for k in range(6))
     assert not np.isin(
-        split.forger_shadow(0), [*split.non_members, *split.population, *split.shadow(1)]
+        split.forger_shadow(0, split.members), [*split.non_members, *split.population]
     ).any()
     with pytest.raises(InputError, match="needs 2200 records"):
         make_split(data, 0, 1000, 200)

@@ -4,8 +4,10 @@ from scipy.ndimage import gaussian_filter
 
 from amm_jax import metrics
 from amm_jax.defence import features, gradient, probes, robust
-from amm_jax.pipeline.results import matched_confidence
 from amm_jax.report.findings import Trial
+from amm_jax.results import Condition
+from amm_jax.stages.diagnose import matched_confidence
+from amm_jax.views import draw_moves
 
 
 def test_ar_mia_is_the_log_of_the_paper_s_product():
@@ -50,7 +52,7 @@ def test_a_signed_gradient_step_leaves_an_imprint_and_other_noise_does_not(rng):
 
 
 def test_moves_follow_their_seed_and_the_recipe():
-    first, second = (probes.draw_moves(seed, 6, False, 4) for seed in (0, 1))
+    first, second = (draw_moves(seed, 6, False, 4) for seed in (0, 1))
     assert not first.flips.any() and np.abs(first.offsets).max() <= 4 and not first.offsets[0].any()
     assert len({tuple(offset) for offset in first.offsets}) == 7
     assert (first.offsets != second.offsets).any()
@@ -87,7 +89,8 @@ def test_matched_confidence_sees_the_slope_and_not_the_confidence(rng):
             for m, lower in zip(margins, (0, flatter), strict=True)
         )
         return [
-            row["auc"] for row in matched_confidence(Trial("mfa", 0.1, members, forged, *margins))
+            row.auc
+            for row in matched_confidence(Trial(Condition("mfa", 0.1), members, forged, *margins))
         ]
 
     assert len(aucs(0)) >= 4 and np.allclose(aucs(0), 0.5, atol=0.12)

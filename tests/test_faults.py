@@ -161,7 +161,7 @@ def test_damage_is_named_and_mended_and_other_files_stay(small_run, tmp_path, ca
     )
     flipped.write_bytes(flipped.read_bytes()[:-4] + b"\1\2\3\4")
     cut.write_bytes(cut.read_bytes()[:100])
-    next(out.glob("artifacts/forge_batch*")).write_bytes(b"PK")
+    next(out.glob("artifacts/forge-*")).write_bytes(b"PK")
     mine = [out / "notes.txt", out / "figures/mine.png", cut.parent.parent / "step-notes.txt"]
     for path in mine:
         path.write_text("mine")

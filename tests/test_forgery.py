@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, softmax
 
 import amm_jax
-from amm_jax.forgery import forgers, loop
+from amm_jax.forgery import catalogue, threat
 
 SHAPE = (6, 6, 3)
 
@@ -28,7 +28,7 @@ def problem():
     return amm_jax.init_model("mlp", jax.random.key(0), SHAPE, 4), images, rng.integers(0, 4, 12)
 
 
-@pytest.mark.parametrize("method", [*forgers.FORGERS, *forgers.MATCHED])
+@pytest.mark.parametrize("method", sorted(set(catalogue.FORGERS) - {"score_aware"}))
 def test_forgeries_are_8_bit_inside_the_ball_and_more_confident(problem, method):
     predict, images, labels = problem
     members = amm_jax.forge(predict, images, labels, 2 / 255, 10).images, labels
@@ -50,7 +50,7 @@ def test_forgeries_are_8_bit_inside_the_ball_and_more_confident(problem, method)
 def test_rounding_stays_in_the_ball_of_an_image_off_the_grid(epsilon, seed):
     originals, noise = np.random.default_rng(seed).random((2, 1, *SHAPE), np.float32)
     levels = np.asarray(
-        loop.to_grid(originals + epsilon * np.sign(noise - 0.5), originals, epsilon)
+        threat.LINF.to_grid(originals + epsilon * np.sign(noise - 0.5), originals, epsilon)
     )
     assert np.abs(levels / 255 - originals).max() <= epsilon + 1e-6
 

@@ -14,18 +14,18 @@ scores = st.lists(st.integers(0, 6), min_size=1, max_size=30).map(np.array)
 def test_auc_counts_ties_as_scikit_learn_does(positives, negatives):
     expected = roc_auc_score([1] * len(positives) + [0] * len(negatives), [*positives, *negatives])
     row = metrics.summarise(positives, negatives)
-    assert row["auc"] == pytest.approx(expected)
-    assert row["error_area"] == pytest.approx(1 - expected)
-    assert 0 <= row["auc_ci"][0] <= row["auc"] <= row["auc_ci"][1] <= 1
+    assert row.auc == pytest.approx(expected)
+    assert row.error_area == pytest.approx(1 - expected)
+    assert 0 <= row.auc_ci[0] <= row.auc <= row.auc_ci[1] <= 1
 
 
 @pytest.mark.parametrize("shift", [1.0, -1.0])
 def test_gaussians_have_their_known_rates_also_under_chance(shift):
     grid = norm.ppf((np.arange(20000) + 0.5) / 20000)
     row = metrics.summarise(grid + shift, grid)
-    assert row["auc"] == pytest.approx(norm.cdf(shift / 2**0.5), abs=1e-3)
-    assert row["eer"] == pytest.approx(norm.cdf(-shift / 2), abs=1e-3)
-    assert row["tpr_at_fpr"]["0.01"] == pytest.approx(norm.sf(norm.isf(0.01) - shift), abs=1e-3)
+    assert row.auc == pytest.approx(norm.cdf(shift / 2**0.5), abs=1e-3)
+    assert row.eer == pytest.approx(norm.cdf(-shift / 2), abs=1e-3)
+    assert row.tpr_at_fpr["0.01"] == pytest.approx(norm.sf(norm.isf(0.01) - shift), abs=1e-3)
 
 
 def test_the_interval_is_valid_and_tight(rng):
@@ -37,7 +37,7 @@ def test_the_interval_is_valid_and_tight(rng):
 
 
 def test_a_rate_too_fine_for_the_sample_is_none_and_ties_earn_nothing():
-    rates = metrics.summarise(np.ones(50), np.ones(100))["tpr_at_fpr"]
+    rates = metrics.summarise(np.ones(50), np.ones(100)).tpr_at_fpr
     assert rates == {"0.01": 0.0, "0.001": None}
 
 

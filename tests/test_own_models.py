@@ -127,7 +127,7 @@ def test_sides_that_differ_without_the_model_and_images_on_both_are_warned_of(gi
     given.arrays["images"][200:] //= 2
     given.arrays["images"][399] = given.arrays["images"][5]
     both, blind = given()["warnings"]
-    assert "1 image(s) occur on both sides, such as 399" in both
+    assert "1 image(s) occur on both sides" in both
     assert "told apart without the model" in blind
 
 

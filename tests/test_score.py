@@ -3,10 +3,9 @@ import csv
 import numpy as np
 import pytest
 from conftest import auc_of
-from test_attacks import simulate
+from test_attacks import ATTACKS, simulate
 
 import amm_jax
-from amm_jax.attacks import ATTACKS
 
 
 @pytest.fixture
@@ -15,9 +14,9 @@ def arrays(rng):
     return signals._asdict() | {"is_member": is_member, "labels": np.arange(400) // 100}
 
 
-def score(tmp_path, arrays):
+def score(tmp_path, arrays, **options):
     np.savez(tmp_path / "signals.npz", **{name: v for name, v in arrays.items() if v is not None})
-    return amm_jax.score_signals(tmp_path / "signals.npz", tmp_path / "out")
+    return amm_jax.score_signals(tmp_path / "signals.npz", tmp_path / "out", **options)
 
 
 def test_every_attack_runs_and_the_scores_do_not_see_the_answers(tmp_path, arrays):
@@ -42,6 +41,7 @@ def test_names_stay_text(tmp_path, arrays):
             "ids": np.array(["=1+1.png", "1", "<b>.png", *map(str, range(3, 400))]),
             "labels": np.array(["$<i>", "@x"] * 200),
         },
+        show_ids=True,
     )
     assert "\n'=1+1.png,$<i>," in (tmp_path / "out/records.csv").read_text()
     report = (tmp_path / "out/report.html").read_text()
@@ -98,4 +98,4 @@ def test_a_folder_of_the_lira_release(tmp_path, rng):
         np.save(tmp_path / f"exp/experiment-{k}_8/scores/0000000100.npy", margins.astype(float))
     results = amm_jax.score_signals(tmp_path / "exp", tmp_path / "out", target="experiment-3_8")
     assert results["metrics"][0]["positives"] == signals.in_mask[3].sum()
-    assert results["setting"]["shadows"] == 7 and auc_of(results, "lira_online") > 0.9
+    assert results["setting"]["shadows"] == 6 and auc_of(results, "lira_online") > 0.9

@@ -6,9 +6,8 @@ from conftest import auc_of
 
 import amm_jax
 from amm_jax.config import reading
-from amm_jax.pipeline import sweep
-from amm_jax.pipeline.extensions import Extensions
-from amm_jax.pipeline.plan import make_plan
+from amm_jax.jobs import sweep
+from amm_jax.stages.plan import Means, make_plan
 
 
 def test_a_grid_shares_models_and_goes_on_past_a_failed_cell(small_file, small_run, tmp_path):
@@ -54,12 +53,13 @@ def test_a_grid_shares_models_and_goes_on_past_a_failed_cell(small_file, small_r
 def test_every_cell_of_the_paper_s_sweeps_can_be_planned(name, tmp_path, monkeypatch):
     planned = []
 
-    def plan_only(config, *_, **__):
-        planned.append(make_plan(config, Extensions()))
-        return {"metrics": [], "variants": []}
+    def plan_only(config, code, *_):
+        means = Means(config.shadow_count(False), config.data.population)
+        planned.append(make_plan(config, code, means))
+        raise amm_jax.InputError("planned")
 
-    monkeypatch.setattr(sweep, "audit_cell", plan_only)
-    assert amm_jax.run_sweep(name, tmp_path, progress=False)["failed"] == {}
+    monkeypatch.setattr(sweep, "audit", plan_only)
+    assert set(amm_jax.run_sweep(name, tmp_path, progress=False)["failed"].values()) == {"planned"}
     assert planned
 
 

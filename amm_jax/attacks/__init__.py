@@ -1,6 +1,5 @@
 """Membership attacks: functions from `Signals` to one score a record, higher for members."""
 
-from amm_jax.attacks.catalogue import ATTACKS, Attack, Settings, score_all
 from amm_jax.attacks.scores import (
     attack_r,
     lira_offline,
@@ -12,9 +11,6 @@ from amm_jax.attacks.scores import (
 )
 
 __all__ = [
-    "ATTACKS",
-    "Attack",
-    "Settings",
     "attack_r",
     "lira_offline",
     "lira_online",
@@ -22,5 +18,4 @@ __all__ = [
     "pooled_spreads",
     "rmia",
     "rmia_online",
-    "score_all",
 ]

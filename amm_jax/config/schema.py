@@ -11,8 +11,11 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     model_validator,
 )
+
+from amm_jax.errors import InputError
 
 DEFAULT_FORGERS = [
     "mfa",
@@ -24,14 +27,27 @@ DEFAULT_FORGERS = [
     "transfer",
     "score_aware",
 ]
+_DEFAULT_SHADOWS = 16
 _MAX_EPSILON = 0.5
+_NORMS = ("inf",)
 
 
-def parse_epsilon(value: object) -> float:
+def _fraction(value: object) -> float:
     try:
-        epsilon = float(Fraction(str(value).replace(" ", "")))
+        return float(Fraction(str(value).replace(" ", "")))
     except (ValueError, ZeroDivisionError):
         raise ValueError(f'{value!r} is no number or fraction. Write it like "4/255"') from None
+
+
+def _norm(value: object) -> str:
+    name = str(value).removesuffix(".0")
+    if name not in _NORMS:
+        raise ValueError(f"the norm is {' or '.join(_NORMS)}, not {value!r}")
+    return name
+
+
+def _radius(value: object, norm: str) -> float:
+    epsilon = _fraction(value)
     if epsilon > _MAX_EPSILON:
         mend = (
             f'for {epsilon:g} of 255 levels write "{epsilon:g}/255"'
@@ -47,6 +63,23 @@ def parse_epsilon(value: object) -> float:
     return epsilon
 
 
+def checked_norm(norm: object) -> str:
+    try:
+        return _norm(norm)
+    except ValueError as error:
+        raise InputError(f"norm: {error}.") from None
+
+
+def checked_budget(epsilon: float | str, steps: int, norm: str) -> float:
+    """A caller's epsilon as a number, once it and the steps are within their limits."""
+    if steps < 1:
+        raise InputError(f"steps must be 1 or more, not {steps}.")
+    try:
+        return _radius(epsilon, norm)
+    except ValueError as error:
+        raise InputError(f"epsilon: {error}.") from None
+
+
 def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -55,7 +88,11 @@ def _square(value: Any) -> Any:
     return [value, value] if isinstance(value, int) else _listed(value)
 
 
-Epsilon = Annotated[float, BeforeValidator(parse_epsilon)]
+def _epsilon(value: object, info: ValidationInfo) -> float:
+    return _radius(value, info.data.get("norm", "inf"))
+
+
+Epsilon = Annotated[float, BeforeValidator(_epsilon)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Floats = Annotated[list[float], BeforeValidator(_listed)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -85,6 +122,11 @@ class Data(Section):
     ) = None
     channels: Literal[1, 3] | None = None
     classes: list[str] | str | None = None
+    exif: bool | None = None
+    white: Annotated[int, Field(ge=1)] | None = None
+    crop: Annotated[float, Field(gt=0, le=1)] | None = None
+    interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None = None
+    squash: bool | None = None
 
     @model_validator(mode="after")
     def _one_way(self) -> "Data":
@@ -139,6 +181,7 @@ class Attacks(Section):
 
 
 class Forge(Section):
+    norm: Annotated[str, BeforeValidator(_norm)] = "inf"
     epsilon: Annotated[list[Epsilon], BeforeValidator(_listed), Field(min_length=1)] = [4 / 255]
     steps: Annotated[int, Field(ge=1, le=100_000)] = 100
     step_size: PositiveFloat | None = None
@@ -164,6 +207,7 @@ class Defence(Section):
 
 class Report(Section):
     images: bool | None = None
+    ids: bool = False
     geometry: bool = False
 
 
@@ -185,6 +229,17 @@ class Config(Section):
     defence: Defence = Defence()
     report: Report = Report()
     run: Run = Run()
+
+    def shadow_count(self, has_target: bool) -> int:
+        """A given target has shadows only if its recipe is given too."""
+        can_train = self.train is not None or not has_target
+        if self.shadows.count and not can_train:
+            raise InputError(
+                "Shadows need the target's recipe: add a [train] section, or remove shadows.count."
+            )
+        if self.shadows.count is None:
+            return _DEFAULT_SHADOWS if can_train else 0
+        return self.shadows.count
 
     @property
     def moves(self) -> tuple[bool, int]:

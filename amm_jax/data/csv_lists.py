@@ -99,7 +99,7 @@ def _table(path: Path) -> _Table:
     )
 
 
-def _unescaped(cell: str) -> str:
+def unescaped(cell: str) -> str:
     return cell[1:] if _ESCAPED.match(cell) else cell
 
 
@@ -113,7 +113,7 @@ def _whole(cell: str) -> str:
 def _file(path: Path, line: int, name: str) -> tuple[Path, str]:
     """The file of a row, and its id."""
     name = name.replace("\\", "/")
-    for spelled in (name, _unescaped(name)):
+    for spelled in (name, unescaped(name)):
         for form in ("NFC", "NFD"):
             file = path.parent / unicodedata.normalize(form, spelled)
             if os.path.isfile(file):
@@ -125,7 +125,7 @@ def _file(path: Path, line: int, name: str) -> tuple[Path, str]:
 
 def _labels(path: Path, table: _Table, files: list[Path]) -> Shaped[np.ndarray, " n"]:
     cells = table.roles["label"]
-    labels = [names.composed(_whole(_unescaped(cell))) for cell in cells]
+    labels = [names.composed(_whole(unescaped(cell))) for cell in cells]
     is_number = [label.isdecimal() and len(label) < 10 for label in labels]
     if all(is_number):
         return np.array(labels).astype(int)
@@ -135,7 +135,7 @@ def _labels(path: Path, table: _Table, files: list[Path]) -> Shaped[np.ndarray, 
         meant.add("-")
     for row, (cell, file) in enumerate(zip(cells, files, strict=True)):
         if _ESCAPED.match(cell) or (cell and cell == names.composed(file.parent.name)):
-            labels[row] = names.composed(_unescaped(cell))
+            labels[row] = names.composed(unescaped(cell))
             meant.add(labels[row])
     mostly_numbers = 2 * sum(is_number) > len(labels)
     for line, cell, label, number in zip(table.lines, cells, labels, is_number, strict=True):
@@ -180,7 +180,7 @@ def list_csv(path: Path) -> Listing:
     found = [_file(path, *row) for row in zip(table.lines, table.roles["path"], strict=True)]
     files = [file for file, _ in found]
     given = table.roles.get("id", [""] * len(files))
-    ids = [_unescaped(own) or name for own, (_, name) in zip(given, found, strict=True)]
+    ids = [unescaped(own) or name for own, (_, name) in zip(given, found, strict=True)]
     labels = _labels(path, table, files)
     is_member, read = membership.find(
         {

@@ -24,6 +24,7 @@ class Split:
     population: Index  # reference records that no model trains on
     spare: Index
     repeats: Index  # set aside: their pixels are those of another record
+    notes: tuple[str, ...] = ()
 
     def _rng(self, *purpose: object) -> np.random.Generator:
         return np.random.default_rng(seed_from(self.seed, *purpose))
@@ -36,13 +37,11 @@ class Split:
         """Shadows 2j and 2j + 1 share the pool between them, so each record is IN for half."""
         return np.array_split(self._rng("pair", k // 2).permutation(self.pool), 2)[k % 2]
 
-    def forger_shadow(self, k: int) -> Index:
-        """A forger's own training set: spare records, and none that is ever forged."""
+    def forger_shadow(self, k: int, never_forged: Index) -> Index:
+        """A forger's own training set, of the target's size: spare records first."""
         rng = self._rng("forger", k)
-        fallback = np.intersect1d(self.members, self.shadow(0))
-        return np.concatenate([rng.permutation(self.spare), rng.permutation(fallback)])[
-            : len(self.members)
-        ]
+        rows = np.concatenate([rng.permutation(self.spare), rng.permutation(never_forged)])
+        return rows[: len(self.members)]
 
 
 def _repeats(data: Dataset) -> np.ndarray:
@@ -62,7 +61,6 @@ def make_split(
     seed: int,
     train_size: int | None,
     population: int | None,
-    needs_population: bool = True,
 ) -> Split:
     """Given membership is kept, and the population then comes out of the non-members."""
     repeated = _repeats(data)
@@ -98,4 +96,7 @@ def make_split(
             f"population of {population}. An audit needs {_MIN_SIDE} of each at the very least: "
             "add records, or lower data.population."
         )
-    return Split(seed, members, non_members, reference, spare, np.flatnonzero(repeated))
+    notes: tuple[str, ...] = ()
+    if data.is_member is not None and population:
+        notes = (f"{population} of the non-members serve as the population and are not scored.",)
+    return Split(seed, members, non_members, reference, spare, np.flatnonzero(repeated), notes)

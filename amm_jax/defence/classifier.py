@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 # Examples, and the share of their class that they make up.
 Groups = Sequence[tuple[Float[np.ndarray, "_ features"], float]]
@@ -16,21 +16,21 @@ _DECAY = 1e-3
 
 
 class Weights(NamedTuple):
-    direct: Float[Array, "networks features"]
-    hidden: Float[Array, "networks features hidden"]
-    out: Float[Array, "networks hidden"]
-    hidden_bias: Float[Array, "networks hidden"]
-    out_bias: Float[Array, " networks"]
+    direct: Float[ArrayLike, "networks features"]
+    hidden: Float[ArrayLike, "networks features hidden"]
+    out: Float[ArrayLike, "networks hidden"]
+    hidden_bias: Float[ArrayLike, "networks hidden"]
+    out_bias: Float[ArrayLike, " networks"]
 
 
 class Classifier(NamedTuple):
-    centre: Float[Array, " features"]
-    scale: Float[Array, " features"]
+    centre: Float[ArrayLike, " features"]
+    scale: Float[ArrayLike, " features"]
     weights: Weights
 
 
 def _each(classifier: Classifier, features: Float[Array, " features"]) -> Float[Array, " networks"]:
-    centre, scale, w = classifier
+    centre, scale, w = jax.tree.map(jnp.asarray, classifier)
     x = 2 * jnp.arcsinh((features - centre) / (2 * scale))  # margins have heavy tails
     return (
         w.direct @ x

@@ -11,19 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.fft
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from amm_jax.signals import Predict, example_margin
-from amm_jax.views import Image, move
+from amm_jax.views import Image, Moves, move
 
 MOVES = 8
 # The two bands of detail: a blur's width in pixels, and the amplitude that counts as faint.
 _BANDS = ((0.8, 1 / 255), (1.5, 2 / 255))
-
-
-class Moves(NamedTuple):
-    flips: Bool[ArrayLike, " moves"]
-    offsets: Int[ArrayLike, "moves 2"]
 
 
 class Answers(NamedTuple):
@@ -35,18 +30,8 @@ class Answers(NamedTuple):
     imprint: Float[ArrayLike, "*n 2 bands"]  # the only answer that needs gradients
 
 
-def draw_moves(seed: int, count: int, flip: bool, shift: int) -> Moves:
-    """No move, and then `count` moves: half of them mirrored if any is, and each shifted anew."""
-    reach = range(-shift, shift + 1)
-    shifts = np.array([(i, j) for i in reach for j in reach if i or j])
-    chosen = shifts[np.resize(np.random.default_rng(seed).permutation(len(shifts)), count)]
-    return Moves(
-        flip & (np.arange(count + 1) % 2 == 1), np.vstack([[0, 0], chosen]).astype(np.int32)
-    )
-
-
 def still_and_moved(values: Float[Array, "moves *rest"]) -> Float[Array, "2 *rest"]:
-    return jnp.stack([values[0], values[1:].mean(0)])
+    return values.__array_namespace__().stack([values[0], values[1:].mean(0)])
 
 
 def _blur(image: Image, sigma: float) -> Image:

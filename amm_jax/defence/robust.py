@@ -19,7 +19,6 @@ from amm_jax.defence import classifier
 from amm_jax.defence.classifier import Classifier
 from amm_jax.defence.probes import Answers
 
-NAMES = ("robust", "robust_logits")
 _UNPENALISED = 0.95  # the share of members
 _MOVED_HANDICAP = 0.02  # of honest AUC, given up because moves are harder to forge
 _PLATEAU_TOP = 0.85  # the share of members at or under it

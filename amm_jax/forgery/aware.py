@@ -1,9 +1,10 @@
 """Forgers that ascend the defender's own score.
 
-They know the method and its parameters, and have shadows of their own. They know neither the
+They know the method and its parameters, and have shadows of their own. They are given neither the
 defender's shadows nor the seed of its views.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -14,27 +15,19 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from amm_jax.attacks.scores import offline_log_ratio
 from amm_jax.defence import gradient, probes, robust
 from amm_jax.defence.probes import Answers
-from amm_jax.forgery.forgers import Forger
+from amm_jax.forgery.forger import Forger
 from amm_jax.forgery.loop import Ascent, Step
 from amm_jax.forgery.objectives import Knowledge, Value
 from amm_jax.signals import Predict, example_margin
-from amm_jax.views import Image, draw
+from amm_jax.views import Image, Moves, draw
 
 # Each attack's smooth stand-in: the target's margin, its gap to the shadows', or RMIA's ratio.
 FAMILIES = ("loss", "gap", "ratio")
-FAMILY_OF = {
-    "loss": "loss",
-    "lira_offline": "gap",
-    "attack_r": "gap",
-    "lira_online": "gap",
-    "rmia": "ratio",
-    "rmia_online": "ratio",
-}
 _MARGIN_MEMORY, _SLOPE_MEMORY = 0.7, 0.85
 _IMPRINT_SLOPE = 0.25  # in full, its steep gradient would set the sign of every pixel's step
 
 
-class Aim(NamedTuple):
+class AttackAim(NamedTuple):
     """An attack's score, with or without AR-MIA's weight."""
 
     family: Int[ArrayLike, ""]
@@ -47,7 +40,7 @@ class Aim(NamedTuple):
 
 
 def attack_score(knowledge: Knowledge, image: Image, step: Step) -> Value:
-    aim: Aim = knowledge.score
+    aim: AttackAim = knowledge.score
     # One backward pass gives both the slope and the norm; a ReLU network's norm is locally flat.
     value, slope = jax.value_and_grad(example_margin, 1)(
         knowledge.target, stop_gradient(image), step.label
@@ -91,9 +84,9 @@ def robust_score(knowledge: Knowledge, image: Image, step: Step) -> tuple[Float[
     """The score's slope at a running mean of the answers, times this draw's slope in the pixels."""
     parameters: robust.Parameters = knowledge.score
     flip, offset = draw(step.key, 1, knowledge.flip, knowledge.shift)
-    moves = probes.Moves(jnp.append(False, flip), jnp.vstack([jnp.zeros((1, 2), int), offset]))
+    moves = Moves(jnp.append(False, flip), jnp.vstack([jnp.zeros((1, 2), int), offset]))
 
-    def ask(predict: Predict, at: Image, one: probes.Moves) -> Float[Array, ""]:
+    def ask(predict: Predict, at: Image, one: Moves) -> Float[Array, ""]:
         return probes.moved_margin(at, predict, step.label, one, knowledge.shift)
 
     def mean(old: Array, new: Array, memory: float) -> Array:
@@ -123,7 +116,27 @@ def robust_score(knowledge: Knowledge, image: Image, step: Step) -> tuple[Float[
     return robust.smooth_score(parameters, answers), Memory(margins, slope)
 
 
-AT_ATTACK = Forger(
-    Ascent(attack_score), step_size=0.5, momentum=0.5, steps=lambda steps: steps // 5
+Aim = AttackAim | robust.Parameters
+SCORE_AWARE = Forger(
+    "score_aware",
+    "knows the scores and ascends each in turn; the worst of those",
+    Ascent(attack_score),
+    step_size=0.5,
+    momentum=0.5,
+    steps=lambda steps: steps // 5,
+    uses_shadows=True,
 )
-AT_ROBUST = Forger(Ascent(robust_score, first_memory=_blank), step_size=0.35, momentum=0.85)
+
+
+def aimed(name: str, aim: Aim) -> Forger:
+    """The variant of `score_aware` that ascends one score's smooth stand-in."""
+    forger = dataclasses.replace(SCORE_AWARE, variant=name, aim=aim)
+    if isinstance(aim, AttackAim):
+        return forger
+    return dataclasses.replace(
+        forger,
+        ascent=Ascent(robust_score, first_memory=_blank),
+        step_size=0.35,
+        momentum=0.85,
+        steps=lambda steps: steps,
+    )

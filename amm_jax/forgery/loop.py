@@ -1,4 +1,4 @@
-"""The one forging loop: signed-gradient ascent of an objective inside the epsilon-ball."""
+"""The one forging loop: ascent of an objective inside a threat's ball."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from amm_jax.forgery.threat import Images, Threat
 from amm_jax.views import Image
-
-Images = Float[Array, "b h w c"]
 
 
 class Step(NamedTuple):
@@ -63,18 +62,21 @@ class Iterate(NamedTuple):
     memory: PyTree
 
 
-def begin(ascent: Ascent, budget: Budget, images: Images, keys: PRNGKeyArray) -> Iterate:
+def begin(
+    ascent: Ascent, threat: Threat, budget: Budget, images: Images, keys: PRNGKeyArray
+) -> Iterate:
     memory = jax.vmap(ascent.first_memory)(images) if ascent.first_memory else None
     if ascent.random_start:
         noise = jax.vmap(
             lambda key: jax.random.uniform(key, images.shape[1:], images.dtype, -1, 1)
         )(keys)
-        images = jnp.clip(images + budget.epsilon * noise, 0, 1)
+        images = threat.project(images + budget.epsilon * noise, images, budget.epsilon)
     return Iterate(images, jnp.zeros_like(images), memory)
 
 
 def advance(
     ascent: Ascent,
+    threat: Threat,
     knowledge: PyTree,
     budget: Budget,
     originals: Images,
@@ -87,10 +89,6 @@ def advance(
     """Steps `start` to `stop` of the ascent."""
     axes: Any = (0, 0, None, 0)
     gradient = jax.vmap(jax.grad(ascent.objective, argnums=1, has_aux=True), (None, 0, Step(*axes)))
-    low, high = (
-        jnp.maximum(originals - budget.epsilon, 0),
-        jnp.minimum(originals + budget.epsilon, 1),
-    )
 
     def body(index: Int[Array, ""], iterate: Iterate) -> Iterate:
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, index)
@@ -99,21 +97,10 @@ def advance(
         )
         velocity = budget.momentum * iterate.velocity + (1 - budget.momentum) * slope
         size = budget.epsilon * budget.step_size * ascent.schedule(index, budget.steps)
-        return Iterate(
-            jnp.clip(iterate.images + size * jnp.sign(velocity), low, high), velocity, memory
-        )
+        moved = iterate.images + size * threat.direction(velocity)
+        return Iterate(threat.project(moved, originals, budget.epsilon), velocity, memory)
 
     return jax.lax.fori_loop(start, stop, body, iterate)
-
-
-def to_grid(
-    images: Images, originals: Images, epsilon: Float[ArrayLike, ""]
-) -> Float[Array, "b h w c"]:
-    """The nearest 8-bit levels, 0 to 255, that lie inside the ball. A forgery is an image file."""
-    slack = 1e-4  # of a level, for float32's rounding of 1/255
-    low = jnp.ceil((originals - epsilon) * 255 - slack)
-    high = jnp.floor((originals + epsilon) * 255 + slack)
-    return jnp.clip(jnp.clip(jnp.round(images * 255), low, high), 0, 255)
 
 
 def shrink(

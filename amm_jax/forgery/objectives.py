@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from amm_jax.forgery.loop import Step
+from amm_jax.forgery.profile import MemberProfile
 from amm_jax.signals import Predict, example_gradient_norm, example_margin
 from amm_jax.views import Image, flip_and_shift
 
@@ -21,12 +22,12 @@ class Knowledge:
 
     target: Predict
     shadows: tuple[Predict, ...] = ()  # its own, never the defender's
-    member_margins: Float[ArrayLike, " members"] = 0.0
-    member_log_norm: Float[ArrayLike, ""] = 0.0  # a typical member's log gradient norm
+    members: MemberProfile | None = None
     weight: Float[ArrayLike, ""] = 1.0  # of the gradient-norm penalty
     score: PyTree = None  # the parameters of the score that it aims at
     flip: bool = dataclasses.field(default=True, metadata={"static": True})
     shift: int = dataclasses.field(default=4, metadata={"static": True})
+    gradient_norm: int = dataclasses.field(default=1, metadata={"static": True})  # the defender's
 
 
 def log_confidence(knowledge: Knowledge, image: Image, step: Step) -> Value:
@@ -49,10 +50,12 @@ def runner_up_margin(knowledge: Knowledge, image: Image, step: Step) -> Value:
 
 def penalised_margin(knowledge: Knowledge, image: Image, step: Step) -> Value:
     """The margin, less a penalty for a gradient norm under a typical member's."""
-    value, log_norm = example_gradient_norm(knowledge.target, image, step.label)
-    return value - knowledge.weight * jnp.square(
-        jax.nn.relu(knowledge.member_log_norm - log_norm)
-    ), None
+    assert knowledge.members is not None
+    value, log_norm = example_gradient_norm(
+        knowledge.target, image, step.label, knowledge.gradient_norm
+    )
+    shortfall = jax.nn.relu(knowledge.members.log_norm - log_norm)
+    return value - knowledge.weight * jnp.square(shortfall), None
 
 
 def random_view(knowledge: Knowledge, image: Image, key: PRNGKeyArray) -> Image:

@@ -1,18 +1,20 @@
-"""The report's figures."""
+"""The report's figures. Each is a function of the findings, and None where they lack its part."""
 
 import io
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import NullLocator
 
 from amm_jax import metrics
-from amm_jax.report.findings import Findings, Trial, in_levels, title
+from amm_jax.forgery.catalogue import ADAPTIVE
+from amm_jax.report.findings import Findings, Trial
 
 STYLE: Any = {
     "font.size": 9,
@@ -39,18 +41,6 @@ STYLE: Any = {
         ]
     ),
 }
-CAPTIONS = {
-    "worst_case": "Each score's AUC on honest queries, and the lowest that any forger brought it "
-    "to. Under 0.5, forgeries outrank true members.",
-    "roc": "Members found against non-members accused. The low rates matter most in practice.",
-    "tnr_tpr": "Members accepted against forgeries rejected. Above a curve lies its Error Area.",
-    "gradient_norms": "The loss's input-gradient norm. MFD calls all under its threshold forged.",
-    "collapse": "The margin and the gradient norm as MFA runs: medians over the first forgeries.",
-    "trade_off": "The adaptive forger's strength and MFD's success, at each penalty weight.",
-    "examples": "Originals, the perturbation stretched to the full range, and the forgeries.",
-    "tsne": "t-SNE of the penultimate features.",
-    "classes": "The classes that leak most, by the best attack, with 95% intervals.",
-}
 _MEMBER, _HONEST, _FORGED = "C0", "C7", "C5"
 _CLASSES_SHOWN = 20
 
@@ -76,40 +66,46 @@ def encode(figure: Figure, suffix: str) -> bytes:
     return buffer.getvalue()
 
 
-def _worst_case(findings: Findings, epsilon: float) -> Figure:
+def _featured(findings: Findings) -> Trial | None:
+    featured = findings.results.featured
+    return None if featured is None else findings.trial(featured.against, featured.epsilon)
+
+
+def _worst_case(findings: Findings) -> Figure | None:
     results = findings.results
-    rows = sorted(
-        (row for row in results["worst_case"] if row["epsilon"] == epsilon),
-        key=lambda row: row["auc"],
-    )
-    honest = {row["score"]: row["auc"] for row in results["metrics"] if row["against"] == "clean"}
+    if results.featured is None:
+        return None
+    epsilon = results.featured.epsilon
+    rows = sorted((r for r in results.worst_case if r.epsilon == epsilon), key=lambda r: r.auc)
     figure, (axes,) = canvas(8, 1.1 + 0.24 * len(rows), left=1.3)
-    places, best, worst = (
-        range(len(rows)),
-        [honest[row["score"]] for row in rows],
-        [row["auc"] for row in rows],
-    )
+    places = range(len(rows))
+    best = [results.row(row.score).auc for row in rows]
+    worst = [row.auc for row in rows]
     axes.hlines(places, worst, best, color="0.75")
     axes.plot(best, places, "o", color=_MEMBER, label="honest queries")
     axes.plot(worst, places, "o", color=_FORGED, label="worst case")
     axes.axvline(0.5, color="0.3", linestyle=":")
-    axes.set_yticks(places, [title(row["score"]) for row in rows])
+    axes.set_yticks(places, [results.title(row.score) for row in rows])
     axes.set(
         xlim=(0, 1),
         xlabel="AUC (0.5 is a coin toss)",
-        title=f"Worst case at ε = {in_levels(epsilon)}",
+        title=f"Worst case at ε = {results.budget(epsilon)}",
     )
     axes.legend(loc="lower right")
     return figure
 
 
-def _roc(clean: Trial, names: Sequence[str]) -> Figure:
+def _roc(findings: Findings) -> Figure | None:
+    if not findings.trials:
+        return None
+    clean = findings.trials[0]
+    names = [name for name in (*findings.results.attacks, "robust") if name in clean.members]
     figure, (axes,) = canvas(4.6, 3.8)
     least = 1 / len(clean.negatives[names[0]])
     for name in names:
         axes.plot(
             *metrics.roc(clean.members[name], clean.negatives[name]),
-            label=title(name),
+            label=findings.results.title(name),
             linewidth=1.2,
         )
     axes.plot([least, 1], [least, 1], ":", color="0.3")
@@ -130,33 +126,37 @@ def _roc(clean: Trial, names: Sequence[str]) -> Figure:
     return figure
 
 
-def _tnr_tpr(trial: Trial, attacks: Sequence[str], others: Sequence[str]) -> Figure:
+def _tnr_tpr(findings: Findings) -> Figure | None:
+    results = findings.results
+    if (trial := _featured(findings)) is None:
+        return None
     figure, (axes,) = canvas(4.6, 3.8)
-    lines = [(name, f"C{i}", "-") for i, name in enumerate([*attacks, *others])]
-    for name, colour, style in [
-        *lines,
-        *((f"ar_{name}", f"C{i}", "--") for i, name in enumerate(attacks)),
-    ]:
+    shown = dict.fromkeys([results.attacks[0], "rmia", results.leakage.score, "robust"])
+    lines = [(name, f"C{i}", "-") for i, name in enumerate(shown) if name in trial.members]
+    lines += [(results.hardened[n], c, "--") for n, c, _ in lines if n in results.hardened]
+    for name, colour, style in lines:
         fpr, tpr = metrics.roc(trial.members[name], trial.negatives[name])
-        axes.plot(1 - fpr, tpr, style, color=colour, label=title(name), linewidth=1.2)
+        axes.plot(1 - fpr, tpr, style, color=colour, label=results.title(name), linewidth=1.2)
     axes.plot([0, 1], [1, 0], ":", color="0.3")
     axes.set(
         xlim=(0, 1),
         ylim=(0, 1),
         xlabel="True-negative rate",
         ylabel="True-positive rate",
-        title=f"Against {trial.against} at ε = {in_levels(trial.epsilon)}",
+        title=f"Against {trial.condition.label} at ε = {results.budget(trial.condition.epsilon)}",
     )
     axes.legend(loc="lower left", frameon=True, edgecolor="none")
     return figure
 
 
-def _gradient_norms(findings: Findings, trial: Trial) -> Figure:
+def _gradient_norms(findings: Findings) -> Figure | None:
+    if (trial := _featured(findings)) is None or "mfd" not in trial.members:
+        return None
     figure, (axes,) = canvas(4.6, 3.2)
     groups = {
         "members": (trial.members, _MEMBER),
         "non-members": (findings.trials[0].negatives, _HONEST),
-        trial.against: (trial.negatives, _FORGED),
+        trial.condition.label: (trial.negatives, _FORGED),
     }
     values = {name: scores["mfd"] / np.log(10) for name, (scores, _) in groups.items()}
     edges = np.histogram_bin_edges(np.concatenate(list(values.values())), 40)
@@ -169,9 +169,9 @@ def _gradient_norms(findings: Findings, trial: Trial) -> Figure:
             color=colour,
             label=name,
         )
-    if (mfd := findings.results["calibration"]["mfd"]) and mfd["threshold"] > 0:
+    if (mfd := findings.results.calibration.mfd) and mfd.threshold > 0:
         axes.axvline(
-            np.log10(mfd["threshold"]),
+            np.log10(mfd.threshold),
             color="0.2",
             linestyle="--",
             linewidth=1,
@@ -182,16 +182,27 @@ def _gradient_norms(findings: Findings, trial: Trial) -> Figure:
     return figure
 
 
-def _collapse(trace: dict[str, list[float]]) -> Figure:
+def _collapse(findings: Findings) -> Figure | None:
+    if (trace := findings.results.collapse) is None:
+        return None
     figure, (left, right) = canvas(4.6, 3.2, 2, left=0.5)
-    left.plot(trace["step"], trace["margin"], ".-", color=_MEMBER)
-    right.plot(trace["step"], np.array(trace["log_norm"]) / np.log(10), ".-", color=_FORGED)
+    left.plot(trace.step, trace.margin, ".-", color=_MEMBER)
+    right.plot(trace.step, np.array(trace.log_norm) / np.log(10), ".-", color=_FORGED)
     left.set(xlabel="MFA step", title="Margin")
     right.set(xlabel="MFA step", title="log₁₀ of the gradient norm")
     return figure
 
 
-def _trade_off(points: dict[str, dict[str, float]]) -> Figure:
+def _trade_off(findings: Findings) -> Figure | None:
+    results = findings.results
+    if results.featured is None or "loss" not in results.attacks:
+        return None
+    points: dict[str, dict[str, float]] = {}
+    for row in results.variants:
+        if row.condition.forger == ADAPTIVE.name and row.epsilon == results.featured.epsilon:
+            points.setdefault(row.condition.variant, {})[row.score] = row.auc
+    if len(points) <= 2:
+        return None
     figure, (axes,) = canvas(4.6, 3.2)
     axes.plot([1 - p["loss"] for p in points.values()], [p["mfd"] for p in points.values()], "o-")
     for weight, p in points.items():
@@ -204,7 +215,10 @@ def _trade_off(points: dict[str, dict[str, float]]) -> Figure:
     return figure
 
 
-def _examples(originals: np.ndarray, forged: np.ndarray) -> Figure:
+def _examples(findings: Findings) -> Figure | None:
+    originals, forged, _ = findings.pictures
+    if originals is None or forged is None:
+        return None
     change = forged.astype(float) - originals
     rows = {
         "original": originals / 255,
@@ -224,7 +238,9 @@ def _examples(originals: np.ndarray, forged: np.ndarray) -> Figure:
     return figure
 
 
-def _tsne(embedding: dict[str, np.ndarray]) -> Figure:
+def _tsne(findings: Findings) -> Figure | None:
+    if not (embedding := findings.pictures.embedding):
+        return None
     figure, (axes,) = canvas(4.6, 3.8, left=0.2)
     for (name, points), colour in zip(embedding.items(), (_MEMBER, _HONEST, _FORGED), strict=True):
         axes.scatter(points[:, 0], points[:, 1], 6, colour, alpha=0.6, label=name, linewidths=0)
@@ -233,55 +249,70 @@ def _tsne(embedding: dict[str, np.ndarray]) -> Figure:
     return figure
 
 
-def _classes(rows: list[dict[str, Any]], attack: str) -> Figure:
-    rows = sorted(rows, key=lambda row: row["auc"])[-_CLASSES_SHOWN:]
+def _classes(findings: Findings) -> Figure | None:
+    """A name that the font cannot draw goes by its rank, as in the report's table."""
+    results = findings.results
+    if not results.by_class:
+        return None
+    rows = sorted(results.by_class, key=lambda row: -row.auc)[:_CLASSES_SHOWN]
+    glyphs = font_manager.get_font(
+        font_manager.findfont(font_manager.FontProperties())
+    ).get_charmap()
+    names = [
+        row.name[:18] if all(ord(c) in glyphs for c in row.name) else f"no. {rank}"
+        for rank, row in enumerate(rows, 1)
+    ]
+    places = range(len(rows), 0, -1)
     figure, (axes,) = canvas(4.6, max(3.8, 1 + 0.18 * len(rows)), left=1.3)
-    axes.hlines(range(len(rows)), *zip(*(row["auc_ci"] for row in rows), strict=True), color="0.7")
-    axes.plot([row["auc"] for row in rows], range(len(rows)), "o", color=_MEMBER)
+    axes.hlines(places, *zip(*(row.auc_ci for row in rows), strict=True), color="0.7")
+    axes.plot([row.auc for row in rows], places, "o", color=_MEMBER)
     axes.axvline(0.5, color="0.3", linestyle=":")
-    axes.set_yticks(range(len(rows)), [row["class"][:18] for row in rows])
-    axes.set(xlabel=f"AUC of {title(attack)}", title="Leakage by class")
+    axes.set_yticks(places, names)
+    axes.set(xlabel=f"AUC of {results.title(results.leakage.score)}", title="Leakage by class")
     return figure
 
 
-def _figures(findings: Findings) -> Iterator[tuple[str, Figure]]:
-    results = findings.results
-    if not findings.trials:
-        return
-    clean, best = findings.trials[0], results["best_attack"]
-    own = [name for name in ("robust",) if name in clean.members]
-    yield "roc", _roc(clean, [*results["attacks"], *own])
-    if results["by_class"]:
-        yield "classes", _classes(results["by_class"], best)
-    if "featured" not in results:
-        return
-    trial = findings.trial(**results["featured"])
-    yield "worst_case", _worst_case(findings, trial.epsilon)
-    yield "tnr_tpr", _tnr_tpr(trial, list(dict.fromkeys([results["attacks"][0], best])), own)
-    yield "gradient_norms", _gradient_norms(findings, trial)
-    points: dict[str, dict[str, float]] = {}
-    for row in results["variants"]:
-        if (
-            row["against"].startswith("adaptive@")
-            and row["epsilon"] == trial.epsilon
-            and "loss" in results["attacks"]
-        ):
-            points.setdefault(row["against"].partition("@")[2], {})[row["score"]] = row["auc"]
-    if len(points) > 2:
-        yield "trade_off", _trade_off(points)
-    if "collapse" in results:
-        yield "collapse", _collapse(results["collapse"])
-    if findings.examples:
-        yield "examples", _examples(*findings.examples)
-    if findings.embedding:
-        yield "tsne", _tsne(findings.embedding)
+class Drawing(NamedTuple):
+    draw: Callable[[Findings], Figure | None]
+    caption: str
+
+
+FIGURES = {
+    "roc": Drawing(
+        _roc, "Members found against non-members accused. The low rates matter most in practice."
+    ),
+    "classes": Drawing(_classes, "The classes that leak most, with 95% intervals."),
+    "worst_case": Drawing(
+        _worst_case,
+        "Each score's AUC on honest queries, and the lowest that any forger brought it to. Under "
+        "0.5, forgeries outrank true members.",
+    ),
+    "tnr_tpr": Drawing(
+        _tnr_tpr, "Members accepted against forgeries rejected. Above a curve lies its Error Area."
+    ),
+    "gradient_norms": Drawing(
+        _gradient_norms, "The loss's input-gradient norm. MFD calls all under its threshold forged."
+    ),
+    "trade_off": Drawing(
+        _trade_off, "The adaptive forger's strength and MFD's success, at each penalty weight."
+    ),
+    "collapse": Drawing(
+        _collapse, "The margin and the gradient norm as MFA runs: medians over the first forgeries."
+    ),
+    "examples": Drawing(
+        _examples, "Originals, the perturbation stretched to the full range, and the forgeries."
+    ),
+    "tsne": Drawing(_tsne, "t-SNE of the penultimate features."),
+}
 
 
 def draw(findings: Findings, formats: Sequence[str]) -> dict[str, bytes]:
     """The files, by name."""
     with mpl.rc_context(STYLE):
+        drawn = {name: drawing.draw(findings) for name, drawing in FIGURES.items()}
         return {
             f"{name}.{suffix}": encode(figure, suffix)
-            for name, figure in _figures(findings)
+            for name, figure in drawn.items()
+            if figure is not None
             for suffix in formats
         }

@@ -1,45 +1,24 @@
 """What a report is made from."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Shaped, UInt8
+from jaxtyping import Bool, Float, Int, Shaped, UInt8
+
+from amm_jax.results import Condition, Results
 
 Scores = dict[str, Float[np.ndarray, " _"]]
 
-_TITLES = {
-    "loss": "Loss",
-    "attack_r": "Attack R",
-    "lira_online": "LiRA online",
-    "lira_offline": "LiRA offline",
-    "rmia": "RMIA",
-    "rmia_online": "RMIA online",
-    "mfd": "MFD",
-    "mahalanobis": "Mahalanobis",
-    "lid": "LID",
-    "robust": "Robust",
-    "robust_logits": "Robust, logits only",
-    "imprint": "Imprint",
-}
-
-
-def title(score: str) -> str:
-    return f"AR-{title(score[3:])}" if score.startswith("ar_") else _TITLES.get(score, score)
-
-
-def in_levels(epsilon: float) -> str:
-    return f"{epsilon * 255:.3g}/255"
-
 
 class Trial(NamedTuple):
-    """Members against one set of negatives."""
+    """Members against the negatives of one condition."""
 
-    against: str
-    epsilon: float
-    members: Scores
-    negatives: Scores
+    condition: Condition
+    members: Scores = {}
+    negatives: Scores = {}
     member_margins: Float[np.ndarray, " _"] | None = None
     margins: Float[np.ndarray, " _"] | None = None
+    sources: Int[np.ndarray, " _"] | None = None  # each negative's record, if some share one
 
 
 class Records(NamedTuple):
@@ -48,13 +27,27 @@ class Records(NamedTuple):
     is_member: Bool[np.ndarray, " n"] | None
     scores: Scores
 
+    def trials(self) -> list[Trial]:
+        """The honest one, if membership is known."""
+        if self.is_member is None:
+            return []
+        members = {name: values[self.is_member] for name, values in self.scores.items()}
+        others = {name: values[~self.is_member] for name, values in self.scores.items()}
+        return [Trial(Condition(), members, others)]
+
+
+class Pictures(NamedTuple):
+    originals: UInt8[np.ndarray, "k h w c"] | None = None
+    forged: UInt8[np.ndarray, "k h w c"] | None = None
+    embedding: dict[str, Float[np.ndarray, "_ 2"]] = {}
+
 
 class Findings(NamedTuple):
-    results: dict[str, Any]  # as in results.json
+    results: Results
     records: Records
-    trials: list[Trial]
-    examples: tuple[UInt8[np.ndarray, "k h w c"], UInt8[np.ndarray, "k h w c"]] | None = None
-    embedding: dict[str, Float[np.ndarray, "_ 2"]] | None = None
+    trials: list[Trial]  # the honest one first
+    pictures: Pictures = Pictures()
 
-    def trial(self, against: str, epsilon: float) -> Trial:
-        return next(t for t in self.trials if (t.against, t.epsilon) == (against, epsilon))
+    def trial(self, against: str, epsilon: float) -> Trial | None:
+        matching = (t for t in self.trials if t.condition.label == against)
+        return next((t for t in matching if t.condition.epsilon == epsilon), None)

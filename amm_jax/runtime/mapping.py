@@ -11,10 +11,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from amm_jax.models.model import is_traced
+from amm_jax.program import Program
 from amm_jax.runtime import devices
 
 # A call allocates its working memory afresh, so cheap functions take several batches a call.
-BATCHES_PER_CALL = 8
+_BATCHES_PER_CALL = 8
 # With so few numbers in an image and in the models, compiling takes longer than running.
 _TINY_IMAGE, _TINY_MODEL = 256, 2**18
 
@@ -68,15 +70,13 @@ def _padded(rows: np.ndarray, length: int) -> np.ndarray:
 
 
 def map_records(
-    function: Callable[..., PyTree],
-    static: tuple[Hashable, ...],
+    program: Program,
     shared: PyTree,
     columns: Sequence[Any],
     batch_size: int,
-    batches_per_call: int = BATCHES_PER_CALL,
     advance: Callable[[int], None] = lambda _: None,
-) -> PyTree:
-    """`function(*static, shared, *batch)` over the rows of `columns`, as numpy arrays.
+) -> dict[str, np.ndarray]:
+    """The program's arrays for all the rows of `columns`.
 
     A column is anything with a length whose slices are arrays. Shapes depend on the batch size
     alone, so one compilation serves any number of records. Every host gets the whole result.
@@ -86,14 +86,16 @@ def map_records(
     first, last = min(host * share, total), min((host + 1) * share, total)
     shared = jax.tree.map(_replicated, shared)
     weights = sum(leaf.size for leaf in jax.tree.leaves(shared))
-    capacity, parts = batches_per_call * local * batch_size, []
+    batches_per_call = 1 if program.slow else _BATCHES_PER_CALL
+    capacity = batches_per_call * local * batch_size
+    parts = []
     for start in range(first, max(last, first + 1), capacity):
         size = min(capacity, last - start)
         counts = (-(-size // batch_size) + local - 1 - np.arange(local, dtype=np.int32)) // local
         rows = (_padded(np.asarray(c[start : start + size]), capacity) for c in columns)
         batches = tuple(r.reshape(batches_per_call, local, batch_size, *r.shape[1:]) for r in rows)
         tiny = batches[0][0, 0, 0].size <= _TINY_IMAGE and weights <= _TINY_MODEL
-        out = _compiled(function, static, tiny)(shared, counts, batches)
+        out = _compiled(program.function, program.static, tiny)(shared, counts, batches)
         parts.append(
             jax.tree.map(
                 lambda y, size=size: np.asarray(y).reshape(capacity, *y.shape[3:])[:size], out
@@ -104,3 +106,18 @@ def map_records(
     return jax.tree.map(
         lambda y: y.reshape(hosts * share, *y.shape[2:])[:total], devices.gather(own)
     )
+
+
+def map_arrays(
+    pixels: int, batch_size: int | None, program: Program, shared: PyTree, columns: Sequence[Any]
+) -> dict[str, Any]:
+    """`map_records` for a caller's arrays, in batches that suit maps of so many `pixels`."""
+    if is_traced((shared, columns)):  # inside the caller's own jit or vmap
+        return program.function(*program.static, shared, *columns)
+    if batch_size is None:
+        batch_size = devices.default_batch_size(pixels)
+        each = max(2, -(-len(columns[0]) // jax.local_device_count()))  # one row multiplies slowly
+        if 2 * each <= batch_size:  # a handful of images is not padded to whole batches
+            batch_size = 1 << (each - 1).bit_length()
+            program = program._replace(slow=True)
+    return map_records(program, shared, columns, batch_size)

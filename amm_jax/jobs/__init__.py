@@ -1,0 +1,1 @@
+"""One file for each command. Each is an outline that calls the stages in order."""

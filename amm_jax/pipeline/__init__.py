@@ -1,1 +1,0 @@
-"""The jobs: audit, score, forge, verify and sweep."""

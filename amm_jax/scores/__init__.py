@@ -1,0 +1,1 @@
+"""Attacks, detectors and defences as one type, `Score`: what each measures, fits and gives."""

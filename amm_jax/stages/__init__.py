@@ -1,0 +1,1 @@
+"""The steps of the jobs: typed values in, typed values out."""

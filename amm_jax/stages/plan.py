@@ -1,0 +1,164 @@
+"""What an audit will run, and what it must leave out. All of it is checked before any training."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from amm_jax.config import Config
+from amm_jax.config.schema import DEFAULT_FORGERS
+from amm_jax.defence import probes
+from amm_jax.digest import seed_from
+from amm_jax.errors import InputError
+from amm_jax.forgery import aware, catalogue
+from amm_jax.forgery.forger import Forger
+from amm_jax.results import HONEST
+from amm_jax.scores import attacks, detectors, robust
+from amm_jax.scores.score import Score
+from amm_jax.stages.load import Inputs
+from amm_jax.stages.user_code import UserCode
+from amm_jax.views import Moves, draw_moves
+
+# One shadow stands in for the target, its complement is set aside, and a pair is its reference.
+SHADOWS_TO_CALIBRATE = 4
+_NO_GRADIENTS = "the target's gradients, which a black box does not give"
+_RESERVED = (HONEST, "id", "label", "is_member", "mfd", "mahalanobis", "lid", *robust.NAMES)
+
+
+class Means(NamedTuple):
+    """What an audit has to work with."""
+
+    shadows: int
+    population: int
+    has_gradients: bool = True
+    data_digest: str = ""
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> "Means":
+        pool = inputs.data.digest(inputs.split.pool)
+        return cls(inputs.shadows, len(inputs.split.population), inputs.has_gradients, pool)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    scores: list[Score]  # each after those whose parameters it reads
+    forgers: list[Forger]
+    forger_shadows: int
+    calibrates: bool
+    secret: Moves | None  # the robust score's views
+    left_out: list[str]
+    whole: bool = True
+
+    @property
+    def attacks(self) -> list[Score]:
+        return [score for score in self.scores if score.role == "attack"]
+
+    def leakage_only(self) -> "Plan":
+        return dataclasses.replace(self, scores=self.attacks, forgers=[], secret=None, whole=False)
+
+
+def _require_known(key: str, names: Iterable[str], choices: Iterable[str]) -> None:
+    for name in names:
+        if name not in choices:
+            raise InputError(f"{key}: there is no {name!r}. Choose from {', '.join(choices)}.")
+
+
+def check_names(code: UserCode, built_in: Sequence[Score]) -> None:
+    taken = [*(score.name for score in built_in), *catalogue.FORGERS, *_RESERVED]
+    for name in (*code.attacks, *code.forgers, *code.detectors):
+        if name in taken or name.startswith(detectors.HARDENED):
+            raise InputError(
+                f"The name {name!r} is taken, as is any that starts with ar_. Choose another."
+            )
+        taken.append(name)
+
+
+def _lacks(score: Score, means: Means) -> str | None:
+    if score.min_shadows > means.shadows:
+        return f"{score.min_shadows} shadows or more"
+    if score.population > means.population:
+        return f"a population of {score.population} record(s) or more"
+    return _NO_GRADIENTS if score.uses_gradients and not means.has_gradients else None
+
+
+def _attacks(config: Config, code: UserCode, means: Means) -> list[Score]:
+    settings = config.attacks
+    queries = attacks.queries(settings.views, *config.moves)
+    a = None if settings.rmia_a == "auto" else settings.rmia_a
+    built_in = attacks.published(queries, a, settings.rmia_gamma)
+    check_names(code, built_in)
+    own = [attacks.custom(name, function, queries) for name, function in code.attacks.items()]
+    known = {score.name: score for score in (*built_in, *own)}
+    _require_known("attacks.names", settings.names or (), known)
+    chosen = [known[name] for name in dict.fromkeys([*(settings.names or known), *code.attacks])]
+    # With shadows in the run, every attack counts as chosen until attacks.names says otherwise.
+    for score in chosen if settings.names or means.shadows else ():
+        if lacking := _lacks(score, means):
+            raise InputError(
+                f"{score.name} needs {lacking}. Raise shadows.count or data.population, which "
+                f"are {means.shadows} and {means.population}, or change attacks.names."
+            )
+    return chosen
+
+
+def known_forgers(code: UserCode) -> dict[str, Forger]:
+    own = {name: catalogue.custom(name, objective) for name, objective in code.forgers.items()}
+    return catalogue.FORGERS | own
+
+
+def _forgers(config: Config, code: UserCode, means: Means) -> tuple[list[Forger], list[str]]:
+    known = known_forgers(code)
+    chosen = config.forge.methods
+    _require_known("forge.methods", chosen or (), known)
+    usable, left_out = [], []
+    for name in dict.fromkeys([*(DEFAULT_FORGERS if chosen is None else chosen), *code.forgers]):
+        if known[name].uses_target and not means.has_gradients:
+            left_out.append(f"{name}: needs {_NO_GRADIENTS}.")
+        elif not known[name].uses_shadows or means.shadows >= 2:
+            usable.append(known[name])
+        elif chosen is None:
+            left_out.append(f"{name}: needs 2 shadows or more.")
+        else:
+            raise InputError(
+                f"{name} needs 2 shadows or more, and shadows.count is {means.shadows}. Raise it, "
+                "or change forge.methods."
+            )
+    with_variants = (catalogue.ADAPTIVE.name, aware.SCORE_AWARE.name)
+    plain = [f.name for f in usable if f.name not in with_variants and f.side == "non_members"]
+    _require_known("shadows.retrain_on", config.shadows.retrain_on, plain)
+    return usable, left_out
+
+
+def make_plan(config: Config, code: UserCode, means: Means) -> Plan:
+    defence = config.defence
+    if config.train and code.optimizer is None:
+        _require_known("train.optimizer", [config.train.optimizer], ("sgd", "adamw"))
+    scores = _attacks(config, code, means)
+    lam = None if defence.lam == "auto" else defence.lam
+    scores += [
+        detectors.ar_mia(attack, defence.norm, lam)
+        for attack in scores
+        if attack.log_strength and not _lacks(attack, means)
+    ]
+    scores.append(detectors.mfd(defence.norm, defence.false_alarms))
+    scores += detectors.ON_FEATURES
+    # A forger who lacks the secret, or any one of the records, cannot draw the same moves.
+    seed = seed_from(config.seed, defence.secret, means.data_digest)
+    secret = draw_moves(seed, probes.MOVES, *config.moves)
+    if defence.robust:
+        scores += robust.scores(seed_from(config.seed, "robust"), secret, defence.references)
+    scores += [detectors.custom(name, function) for name, function in code.detectors.items()]
+
+    usable = [score for score in scores if not _lacks(score, means)]
+    left_out = [f"{s.name}: needs {lacking}." for s in scores if (lacking := _lacks(s, means))]
+    forgers, forgers_left_out = _forgers(config, code, means)
+    left_out += forgers_left_out
+    calibrates = means.shadows >= SHADOWS_TO_CALIBRATE
+    if not calibrates:
+        left_out.append(
+            f"Calibration (MFD's threshold, AR-MIA's λ, RMIA's a): needs {SHADOWS_TO_CALIBRATE} "
+            "shadows or more. Where they are not given, λ is 20 and a is 0.3."
+        )
+    has_robust = any(score.aimed_rounds for score in usable)
+    trains_own = has_robust or any(forger.uses_shadows for forger in forgers)
+    own_shadows = config.forge.shadows if trains_own else 0
+    return Plan(usable, forgers, own_shadows, calibrates, secret if has_robust else None, left_out)

@@ -1,0 +1,187 @@
+"""calibration.npz: what later jobs need of a finished audit. It holds no image."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pydantic
+from jaxtyping import Int, Shaped
+
+from amm_jax.config import Config, load_config
+from amm_jax.config.schema import Data
+from amm_jax.data import labels
+from amm_jax.data.dataset import Dataset
+from amm_jax.data.decoding import Format
+from amm_jax.errors import InputError
+from amm_jax.forgery.aware import Aim
+from amm_jax.forgery.profile import MemberProfile
+from amm_jax.models.identity import model_digest
+from amm_jax.progress import Progress
+from amm_jax.report.findings import Scores, Trial
+from amm_jax.report.text_files import to_json
+from amm_jax.results import Condition
+from amm_jax.runtime import archive
+from amm_jax.runtime.checkpoints import Checkpoints
+from amm_jax.runtime.folder import CALIBRATION, Location, RunFolder
+from amm_jax.runtime.runner import ModelHandle, Runner
+from amm_jax.scores.robust import IMPRINT, ROBUST
+from amm_jax.stages.load import Inputs, read_data
+from amm_jax.stages.target import given_target, make_architecture
+from amm_jax.stages.train import Ensemble, stored_model
+from amm_jax.stages.user_code import UserCode
+from amm_jax.views import Moves
+
+AS_AUDITED = ".as-audited"  # marks a folder of images that were scaled and cropped already
+_MEMBERS = "members"
+Entry = tuple[str, str | None, str | None]  # a model's name, checkpoint and weights' digest
+
+
+class Models(pydantic.BaseModel):
+    target: tuple[Entry]
+    references: list[Entry]  # the shadows
+    forgers: list[Entry]
+
+
+class Header(pydantic.BaseModel):
+    config: dict[str, Any]
+    classes: list[str]
+    input_shape: tuple[int, ...]
+    reading: Format = Format()
+    model_name: str | None
+    custom_architecture: bool
+    target_digest: str | None  # of a given one
+    subjects: Models
+
+
+class Forgers(NamedTuple):
+    """What they know of the members and the scores, and the views that they do not know."""
+
+    profile: MemberProfile | None = None
+    aims: dict[str, Aim] = {}
+    probing: Moves | None = None
+
+
+class Stored(NamedTuple):
+    header: pydantic.Json[Header]
+    fingerprints: Shaped[np.ndarray, " n"]  # of the data set's rows
+    trained_on: dict[str, Int[np.ndarray, " _"]] = {}
+    profile: MemberProfile | None = None
+    aims: dict[str, Aim] = {}
+    probing: Moves | None = None
+    scores: dict[str, Scores] = {}  # of "members", and of each condition's "LABEL EPSILON"
+
+    def of_members(self) -> Scores:
+        return self.scores[_MEMBERS]
+
+    def of_non_members(self) -> dict[Condition, Scores]:
+        keys = {key: key.split() for key in self.scores if key != _MEMBERS}
+        return {Condition.parse(k[0], float(k[1])): self.scores[key] for key, k in keys.items()}
+
+
+def _entries(models: Sequence[ModelHandle]) -> Any:
+    return [(model.name, model.checkpoint, model.content) for model in models]
+
+
+def header(config: Config, code: UserCode, inputs: Inputs, models: Ensemble) -> Header:
+    return Header(
+        config=config.model_dump(exclude_none=True),
+        classes=list(inputs.data.classes),
+        input_shape=inputs.data.input_shape,
+        reading=inputs.reading,
+        model_name=inputs.model_name,
+        custom_architecture=code.architecture is not None,
+        target_digest=None if inputs.target is None else models.target.digest,
+        subjects=Models(
+            target=_entries([models.target]),
+            references=_entries(models.shadows),
+            forgers=_entries(models.forger_shadows),
+        ),
+    )
+
+
+def write(
+    folder: RunFolder,
+    described: Header,
+    data: Dataset,
+    models: Ensemble,
+    forgers: Forgers,
+    trials: Sequence[Trial],
+) -> None:
+    sets = {_MEMBERS: trials[0].members}
+    for trial in (trial for trial in trials if trial.condition.side == "non_members"):
+        sets[f"{trial.condition.label} {trial.condition.epsilon}"] = trial.negatives
+    scores = {
+        key: {name: values[name] for name in (ROBUST, IMPRINT) if name in values}
+        for key, values in sets.items()
+    }
+    trained_on = {shadow.name: shadow.trained_on for shadow in models.shadows}
+    text: Any = to_json(described.model_dump())
+    stored = Stored(text, data.fingerprints, trained_on, *forgers, scores)
+    folder.write(CALIBRATION, archive.pack(stored))
+
+
+class FinishedAudit:
+    def __init__(self, location: Location, code: UserCode, progress: Progress) -> None:
+        self.folder = RunFolder.open(location)
+        arrays = self.folder.read_arrays(CALIBRATION)
+        if arrays is None:
+            raise InputError(
+                f"{self.folder.path} holds no finished audit. Run `amm-jax audit` with that --out "
+                "first."
+            )
+        self.stored = archive.unpack(Stored, arrays)
+        self.header: Header = self.stored.header
+        self.config = load_config(self.header.config)
+        self.code = code.with_config(self.config)
+        self.progress = progress
+        height, width, channels = self.header.input_shape
+        self.reading = self.header.reading._replace(size=(height, width), channels=channels)
+
+    def _given_target(self) -> ModelHandle:
+        shape = self.header.input_shape
+        target = given_target(self.config, self.code, shape, len(self.header.classes))
+        if target is None:
+            raise InputError("This run's target was given from Python. Pass it again, as target=.")
+        identity = model_digest(target, shape)
+        if identity != self.header.target_digest:
+            raise InputError(
+                "The target is not the one that this run audited, so its calibration does not "
+                "hold. Run the audit again."
+            )
+        return ModelHandle("target", identity, lambda: target, np.zeros(0, int))
+
+    def model(self, entry: Entry, rows: np.ndarray | None = None) -> ModelHandle:
+        name, checkpoint, content = entry
+        if checkpoint is None or content is None:
+            return self._given_target()
+        header = self.header
+        if header.custom_architecture and self.code.architecture is None:
+            raise InputError(
+                "This run's architecture was given from Python. Pass it again, as architecture=."
+            )
+        own = self.code.architecture
+        architecture = make_architecture(own, header.model_name, len(header.classes))
+        checkpoints = Checkpoints(self.folder, checkpoint, self.progress.say)
+        rows = self.stored.trained_on.get(name, np.zeros(0, int)) if rows is None else rows
+        return stored_model(name, checkpoints, content, architecture, header.input_shape, rows)
+
+    def open_models(self) -> tuple[Ensemble, Runner]:
+        """The models, and a runner that keeps nothing."""
+        entries = self.header.subjects
+        shadows, own = (list(map(self.model, e)) for e in (entries.references, entries.forgers))
+        models = Ensemble(self.model(entries.target[0]), shadows, own)
+        batch_size = self.config.run.batch_size
+        return models, Runner(
+            None, self.progress, self.header.input_shape, models.target, batch_size
+        )
+
+    def read(self, images: Location) -> Dataset:
+        """Labelled images, read as the audit's data was, with the run's class numbers."""
+        reading = self.reading
+        if any((folder / AS_AUDITED).exists() for folder in (Path(images), Path(images).parent)):
+            reading = reading._replace(crop=1.0)
+        data = read_data(Data.model_construct(source=str(images)), reading)
+        for note in data.notes:
+            self.progress.say(note)
+        return labels.resolve(data, self.header.classes, len(self.header.classes))
