@@ -12,6 +12,7 @@ from amm_jax.errors import InputError
 Index = Int[np.ndarray, " _"]
 _DEFAULT_POPULATION = 2000
 _MIN_SIDE = 4
+_SIZE_TOLERANCE = 0.1  # by which a shadow's training set may differ, so that all records are scored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,17 +26,23 @@ class Split:
     spare: Index
     repeats: Index  # set aside: their pixels are those of another record
     notes: tuple[str, ...] = ()
+    surplus: int = 0  # the last so many members are in every shadow, and so cannot be scored
 
     def _rng(self, *purpose: object) -> np.random.Generator:
         return np.random.default_rng(seed_from(self.seed, *purpose))
 
     @property
+    def scorable_members(self) -> Index:
+        return self.members[: len(self.members) - self.surplus]
+
+    @property
     def pool(self) -> Index:
-        return np.sort(np.concatenate([self.members, self.non_members]))
+        return np.sort(np.concatenate([self.scorable_members, self.non_members]))
 
     def shadow(self, k: int) -> Index:
         """Shadows 2j and 2j + 1 share the pool between them, so each record is IN for half."""
-        return np.array_split(self._rng("pair", k // 2).permutation(self.pool), 2)[k % 2]
+        half = np.array_split(self._rng("pair", k // 2).permutation(self.pool), 2)[k % 2]
+        return np.concatenate([half, self.members[len(self.scorable_members) :]])
 
     def forger_shadow(self, k: int, never_forged: Index) -> Index:
         """A forger's own training set, of the target's size: spare records first."""
@@ -56,11 +63,28 @@ def _repeats(data: Dataset) -> np.ndarray:
     return repeated
 
 
+def _balanced(split: Split) -> Split:
+    """With equal sides in the pool, so that a shadow has as many records as the target had."""
+    members = len(split.members)
+    excess = len(split.non_members) - members
+    if abs(excess) <= 2 * _SIZE_TOLERANCE * members + 1:
+        return split
+    reason = "so that each shadow trains on as many records as the target did"
+    if excess < 0:
+        note = f"{-excess} members are in every shadow and are not scored, {reason}."
+        note += " More non-members would let them be scored."
+        return dataclasses.replace(split, surplus=-excess, notes=(*split.notes, note))
+    kept, spare = np.split(split.non_members, [members])
+    note = f"{excess} non-members are spare and are not scored, {reason}."
+    return dataclasses.replace(split, non_members=kept, spare=spare, notes=(*split.notes, note))
+
+
 def make_split(
     data: Dataset,
     seed: int,
     train_size: int | None,
     population: int | None,
+    with_shadows: bool = False,
 ) -> Split:
     """Given membership is kept, and the population then comes out of the non-members."""
     repeated = _repeats(data)
@@ -99,4 +123,5 @@ def make_split(
     notes: tuple[str, ...] = ()
     if data.is_member is not None and population:
         notes = (f"{population} of the non-members serve as the population and are not scored.",)
-    return Split(seed, members, non_members, reference, spare, np.flatnonzero(repeated), notes)
+    split = Split(seed, members, non_members, reference, spare, np.flatnonzero(repeated), notes)
+    return _balanced(split) if with_shadows else split

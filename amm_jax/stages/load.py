@@ -99,7 +99,9 @@ def load(config: Config, code: UserCode, folder: RunFolder, progress: Progress) 
             "A given target needs its members: set data.members and data.non_members, or give "
             "the data a member column."
         )
-    split = make_split(data, config.seed, config.data.train_size, config.data.population)
+    split = make_split(
+        data, config.seed, config.data.train_size, config.data.population, shadows > 0
+    )
     name = config.model.name or description.get("architecture") or (None if target else "cnn")
     architecture = _architecture(code, name, data) if target is None or shadows else None
     return Inputs(data, reading, split, shadows, target, True, architecture, name)

@@ -65,7 +65,7 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, data: Dataset, split: Split, limit: int | None) -> "Sample":
         count = limit or (_DEFAULT_SCORED if data.is_member is None else None)
-        sides = (split.members[:count], split.non_members[:count])
+        sides = (split.scorable_members[:count], split.non_members[:count])
         rows = np.sort(np.concatenate(sides))
         places = (np.searchsorted(rows, side) for side in sides)
         return cls(Queries.of(data, rows), Queries.of(data, split.population), *places)
