@@ -19,7 +19,7 @@ from amm_jax.forgery.forger import Forger
 from amm_jax.forgery.objectives import Knowledge
 from amm_jax.forgery.profile import profile_members
 from amm_jax.forgery.threat import THREATS
-from amm_jax.models.model import count_outputs, for_queries, is_traced, map_pixels
+from amm_jax.models.model import count_outputs, for_queries, has_gradients, is_traced, map_pixels
 from amm_jax.program import Over, Program
 from amm_jax.runtime.mapping import map_arrays
 from amm_jax.signals import Predict
@@ -27,6 +27,7 @@ from amm_jax.views import to_unit
 
 Images = Float[ArrayLike, "n h w c"]
 Labels = Int[ArrayLike, " n"]
+_TRIED_IMAGES = 64
 
 
 class Forgery(NamedTuple):
@@ -50,7 +51,6 @@ def _checked(
         ) from error
     if precision not in ("float32", "bfloat16"):
         raise InputError(f"The precision is float32 or bfloat16, not {precision!r}.")
-    predict = for_queries(predict, images.shape[1:], precision)
     if not traced:
         if not len(images):
             raise InputError("There are no images.")
@@ -61,6 +61,9 @@ def _checked(
                 "Pixels must be uint8, or floats in [0, 1] before any normalisation. These are "
                 f"{images.dtype} from {images.min()} to {images.max()}."
             )
+    tried = None if traced else images[:_TRIED_IMAGES]
+    predict = for_queries(predict, images.shape[1:], precision, tried)
+    if not traced:
         classes = count_outputs(predict, images.shape[1:])
         if labels.min() < 0 or labels.max() >= classes:
             raise InputError(
@@ -72,6 +75,14 @@ def _checked(
         images.astype(np.float32) if images.dtype.kind != "u" and images.itemsize < 4 else images,
         labels.astype(np.int32),
     )
+
+
+def _require_gradients(models: Sequence[Predict], name: str) -> None:
+    if not all(map(has_gradients, models)):
+        raise InputError(
+            f"{name} needs gradients, which a black box does not give. Give a PyTorch module or a "
+            'JAX function, or forge with method="transfer" on shadows that are.'
+        )
 
 
 def _over(predict: Predict, images: Any, batch_size: int | None) -> Over:
@@ -103,6 +114,7 @@ def input_gradient_norm(
     """The norm of the loss's gradient in each image. Past a margin of 87 only its `log` is > 0."""
     predict, images, labels = _checked(predict, images, labels)
     over = _over(predict, images, batch_size)
+    _require_gradients([predict], "input_gradient_norm")
     program = measurements.gradient_norms(ord).program
     log_norms = over(program, (predict, None), (images, labels))["log_norm"]
     return jax.device_put(log_norms) if log else jnp.exp(log_norms)
@@ -157,6 +169,8 @@ def forge(
 
     over = _over(target, images, batch_size)
     own_shadows = tuple(for_queries(shadow, images.shape[1:], precision) for shadow in shadows)
+    _require_gradients(own_shadows if forger.uses_shadows else (), forger.name)
+    _require_gradients([target] if forger.uses_target else (), forger.name)
     knowledge = Knowledge(target, own_shadows, flip=flip, shift=shift)
     if forger.uses_members and members is not None:
         profile = profile_members(over, *_checked(predict, *members), flip, shift, norm=1)

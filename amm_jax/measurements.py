@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from amm_jax import signals
 from amm_jax.program import Program
@@ -54,6 +54,13 @@ def concatenate(sets: Sequence[Measured]) -> Measured:
     return Measured._make(joined(field, axes.get(field, 1)) for field in Measured._fields)
 
 
+def judged(logits: Float[Array, "b classes"], labels: Int[Array, " b"]) -> dict[str, Array]:
+    return {
+        "margins": jax.vmap(signals.margin)(logits, labels),
+        "correct": logits.argmax(1) == labels,
+    }
+
+
 def _predictions(
     reach: int, shared: tuple[Predict, Moves], images: Array, labels: Int[Array, " b"]
 ) -> dict[str, Array]:
@@ -61,10 +68,7 @@ def _predictions(
 
     def under(view: Moves) -> dict[str, Array]:
         logits = predict(to_unit(jax.vmap(move, (0, None, None, None))(images, *view, reach)))
-        return {
-            "margins": jax.vmap(signals.margin)(logits, labels),
-            "correct": logits.argmax(1) == labels,
-        }
+        return judged(logits, labels)
 
     with jax.default_matmul_precision("highest"):
         return {name: values.T for name, values in jax.lax.map(under, moves).items()}
@@ -76,6 +80,10 @@ def predictions(
     """`margins` and `correct`, with a column for each move."""
     program = Program(f"predictions-{moves.reach}", _predictions, (moves.reach,))
     return Measurement(name, program, moves, asked, pairs)
+
+
+def is_predictions(measurement: Measurement) -> bool:
+    return measurement.program.function is _predictions
 
 
 def _gradient_norms(

@@ -9,8 +9,8 @@ import scipy.special
 
 import amm_jax
 from amm_jax import InputError
-from amm_jax.models.identity import model_digest
 from amm_jax.models.architecture import apply_training
+from amm_jax.models.identity import model_digest
 from amm_jax.models.model import adopt, count_outputs, for_queries, has_gradients
 from amm_jax.models.sources import describe
 

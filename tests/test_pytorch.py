@@ -10,9 +10,9 @@ from test_training import trained
 
 import amm_jax
 from amm_jax import InputError
-from amm_jax.models.identity import model_digest
 from amm_jax.models import tensors
 from amm_jax.models.architecture import apply_training
+from amm_jax.models.identity import model_digest
 from amm_jax.models.model import adopt, calls_host, cautions, for_queries, has_gradients
 from amm_jax.training import Recipe, Trainer
 

@@ -22,7 +22,7 @@ _PACKAGE = Path(__file__).parent.parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _MAX_BYTES = 2**20
 _PATH_KEYS = {"data.source", "data.members", "data.non_members", "data.classes"}
-_CODE_KEYS = re.compile(r"model\.name|target\.factory|train\.optimizer|\w+\.custom\..*")
+_CODE_KEYS = re.compile(r"model\.name|target\.factory|train\.(optimizer|function)|\w+\.custom\..*")
 
 
 def presets(folder: Path = PRESETS) -> list[str]:
@@ -96,7 +96,9 @@ def anchored(flat: Table, folder: Path) -> Table:
             and not value.startswith("tfds:")
         ):
             return str(path)
-        if key == "target.path" and (
+        if key == "model.name" and "/" in value and os.path.isdir(path):
+            return str(path)
+        if key in ("target.path", "train.init") and (
             os.path.exists(path) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)", value)
         ):
             return str(path)

@@ -165,6 +165,19 @@ class Train(Section):
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
     flip: bool = True
     shift: Annotated[int, Field(ge=0, le=128)] = 4
+    init: Annotated[str, Field(min_length=1)] | None = None
+    freeze: Names | None = None
+    function: str | None = None
+
+    @model_validator(mode="after")
+    def _one_way(self) -> "Train":
+        if self.function is not None and (self.init is not None or self.freeze):
+            raise ValueError("train.function does all the training: remove train.init and .freeze")
+        return self
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings of the optimiser and of the augmentation."""
+        return self.model_dump(exclude={"init", "freeze", "function"})
 
 
 class Shadows(Section):

@@ -13,7 +13,7 @@ from amm_jax.errors import InputError
 MAX_PIXELS = 80_000_000
 WHITE_16_BIT = 65535
 _WHITE_14_BIT = 16383
-_FILTERS = {
+INTERPOLATIONS = {
     "bilinear": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
     "nearest": Image.Resampling.NEAREST,
@@ -37,9 +37,10 @@ class Format(NamedTuple):
             raise InputError(f"data.crop is a fraction above 0 and up to 1, not {self.crop}.")
         if self.white is not None and self.white < 1:
             raise InputError(f"data.white is a level such as 4095, not {self.white}.")
-        if self.interpolation not in _FILTERS:
+        if self.interpolation not in INTERPOLATIONS:
             raise InputError(
-                f"data.interpolation is one of {', '.join(_FILTERS)}, not {self.interpolation!r}."
+                f"data.interpolation is one of {', '.join(INTERPOLATIONS)}, not "
+                f"{self.interpolation!r}."
             )
 
 
@@ -91,7 +92,7 @@ def _resize_and_crop(image: Image.Image, size: tuple[int, int], wanted: Format) 
         )
     top = round((height - size[0]) / 2)
     left = round((width - size[1]) / 2)
-    scaled = image.resize((width, height), _FILTERS[wanted.interpolation])
+    scaled = image.resize((width, height), INTERPOLATIONS[wanted.interpolation])
     return scaled.crop((left, top, left + size[1], top + size[0]))
 
 

@@ -15,7 +15,6 @@ from amm_jax.runtime.folder import AUDIT_FILES, CONFIG, Location, RunFolder
 from amm_jax.runtime.job import claimed
 from amm_jax.runtime.runner import Runner
 from amm_jax.scores.score import Examples, Fitted, needs_of
-from amm_jax.signals import Predict
 from amm_jax.stages import calibrate, checks, describe, evaluate, forge, publish, stored
 from amm_jax.stages.diagnose import Diagnosis, diagnose
 from amm_jax.stages.load import Inputs, load
@@ -31,6 +30,8 @@ def audit(config: Config, code: UserCode, folder: RunFolder, progress: Progress)
     inputs = load(config, code, folder, progress)
     plan = make_plan(config, code, Means.of(inputs))
     training = Training(config, code, inputs, folder, progress)
+    inputs = training.examined(orders(inputs, plan))
+    plan = make_plan(config, code, Means.of(inputs))
     models = training.ensemble(orders(inputs, plan))
     runner = Runner(folder, progress, inputs.data.input_shape, models.target, config.run.batch_size)
     sample = Sample.of(inputs.data, inputs.split, config.data.evaluate)
@@ -155,7 +156,7 @@ def run_audit(
     config: ConfigSource = "digits",
     out: Location = "runs/audit",
     *,
-    target: Predict | None = None,
+    target: Any = None,
     architecture: Any = None,
     optimizer: Any = None,
     attacks: Mapping[str, Callable[..., Any]] | None = None,

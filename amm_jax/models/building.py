@@ -43,8 +43,8 @@ def library_blueprint(source: Source, input_shape: tuple[int, ...] | None) -> Bl
     return timm_models.blueprint(source.settings, input_shape)
 
 
-def _is_made(design: object) -> bool:
-    return isinstance(design, nn.Module | Custom | tuple) or pytorch.is_module(design)
+def is_factory(design: object) -> bool:
+    return callable(design) and not isinstance(design, nn.Module) and not pytorch.is_module(design)
 
 
 def _call(factory: Callable[..., Any], classes: int) -> Any:
@@ -67,7 +67,7 @@ def own_design(design: Design, classes: int) -> Architecture | Blueprint:
     if pytorch.is_module(design):
         return Blueprint.of_module(design)
     made = design
-    if callable(design) and not _is_made(design):
+    if callable(design) and is_factory(design):
         with pytorch.generator_kept():
             made = _call(design, classes)
         if pytorch.is_module(made):

@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 import jax
@@ -23,8 +23,9 @@ from amm_jax.models.architecture import (
     init_variables,
     template,
 )
+from amm_jax.models.identity import model_digest
 from amm_jax.models.loading import Pretrained
-from amm_jax.models.model import Model, for_queries
+from amm_jax.models.model import Model
 from amm_jax.models.networks import Network, ResNet
 from amm_jax.models.probes import probes
 
@@ -108,9 +109,6 @@ class _LinenTrunk(Custom):
         return heads.head_input(self.module, variables, images)
 
 
-_features = jax.jit(Model.features)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class FineTuning:
     pretrained: Pretrained
@@ -125,12 +123,6 @@ class FineTuning:
     def head(self) -> Head:
         return heads.require_head(self.architecture, self.input_shape, "train.init")
 
-    @functools.cached_property
-    def digest(self) -> str:
-        """Of the pretrained weights."""
-        loaded = tensors.without(self.pretrained.model.variables, self.pretrained.new)
-        return tensors.content_digest(tensors.flatten(loaded))
-
     def start(self, seed: int) -> Variables:
         """The pretrained weights under a head that is drawn from the seed."""
         key = jax.random.key(seed)
@@ -141,35 +133,47 @@ class FineTuning:
             new |= {name: fresh[name] for name in hidden}
         return tensors.overlay(variables, new)
 
-    @functools.cached_property
-    def _trunk(self) -> Model:
-        model = self.pretrained.model
-        if isinstance(model.architecture, nn.Module) and not isinstance(
-            model.architecture, Network
-        ):
-            model = Model(_LinenTrunk(model.architecture), model.variables)
-        return for_queries(model, self.input_shape)
-
-    def features(self, images: Float[np.ndarray, "b h w c"]) -> Float[np.ndarray, "b features"]:
-        with jax.default_matmul_precision("highest"):
-            return np.asarray(_features(self._trunk, images))
+    def trunk(self) -> Model:
+        """A model whose `features` are the head's input."""
+        architecture, variables = self.architecture, self.pretrained.model.variables
+        if isinstance(architecture, nn.Module) and not isinstance(architecture, Network):
+            architecture = _LinenTrunk(architecture)
+        return Model(architecture, variables)
 
     @functools.cached_property
-    def trains_head_alone(self) -> bool:
-        """Whether the model in training is its last layer on fixed features, with no dropout."""
+    def trunk_digest(self) -> str:
+        return model_digest(self.trunk(), self.input_shape)
+
+    def _is_head_on_features(self, logits: Callable[[Variables, Array], Array]) -> bool:
         variables = self.start(0)
-        if set(tensors.by_name(variables)) - self.frozen != set(self.head.names):
-            return False
-        if isinstance(self.architecture, Network):
-            return True
-        images = probes(self.input_shape)
-        forward = jax.jit(apply_training, static_argnums=(0, 4))
+        weights = tensors.by_name(variables)
+        images = jax.device_put(probes(self.input_shape))
         with jax.default_matmul_precision("highest"):
-            whole, _ = forward(self.architecture, variables, images, jax.random.key(0), self.frozen)
-        features, weights = self.features(images), tensors.by_name(variables)
-        if features.shape[1:] != (heads.inputs(self.head, weights),):
+            features = self.trunk().features(images)
+            if features.shape[1:] != (heads.inputs(self.head, weights),):
+                return False
+            alone = as_logits(heads.apply_head(self.head, weights, features))
+            whole = jax.jit(logits)(variables, images)
+        tolerance = 1e-4 * np.abs(alone).max()
+        return whole.shape == alone.shape and np.allclose(whole, alone, atol=tolerance)
+
+    @functools.cached_property
+    def changes_only_head(self) -> bool:
+        """Whether every trained model is a last layer of its own on the same features."""
+        trained = set(tensors.by_name(self.pretrained.model.variables)) - self.frozen
+        if trained != set(self.head.names):
             return False
-        alone = as_logits(heads.apply_head(self.head, weights, jax.numpy.asarray(features)))
-        return whole.shape == alone.shape and np.allclose(
-            whole, alone, atol=1e-4 * abs(alone).max()
+        return isinstance(self.architecture, Network) or self._is_head_on_features(
+            lambda variables, images: Model(self.architecture, variables)(images)
         )
+
+    @functools.cached_property
+    def trains_on_features(self) -> bool:
+        """Whether that holds in training too, which a dropout before the head prevents."""
+
+        def in_training(variables: Variables, images: Array) -> Array:
+            key = jax.random.key(0)
+            return apply_training(self.architecture, variables, images, key, self.frozen)[0]
+
+        built_in = isinstance(self.architecture, Network)
+        return self.changes_only_head and (built_in or self._is_head_on_features(in_training))

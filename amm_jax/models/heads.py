@@ -68,8 +68,8 @@ def require_head(architecture: Architecture, input_shape: tuple[int, ...], setti
     head = find_head(architecture, input_shape)
     if head is None:
         raise InputError(
-            f"{setting} needs a PyTorch or Flax module that ends in one linear layer. For any other "
-            "model, use train.function."
+            f"{setting} needs a PyTorch or Flax module that ends in one linear layer. For any "
+            "other model, use train.function."
         )
     return head
 

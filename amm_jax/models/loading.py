@@ -1,5 +1,6 @@
 """Trained models from files and from the hub: PyTorch's, ONNX, Orbax's and our own."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Collection, Sequence
@@ -40,6 +41,12 @@ class Pretrained(NamedTuple):
 
     model: Model
     new: frozenset[str]
+
+    def loaded(self) -> Tensors:
+        return tensors.flatten(tensors.without(self.model.variables, self.new))
+
+    def digest(self) -> str:
+        return tensors.content_digest(self.loaded())
 
 
 def _filled(
@@ -145,30 +152,30 @@ def _load_jax(
     settings, path = found.settings, found.weights()
     design = design or settings.architecture
     shape = settings.input_shape or shape
+    weights = _read_jax(path)
     if shape is None or not (design or settings.init):
         raise InputError(
             f"{path} does not say what model it holds: give its architecture and input shape."
         )
-    weights = _read_jax(path)
     classes = settings.outputs or classes
-    normalisation = Normalisation.of(settings.mean, settings.std)
+    normalisation = settings.normalisation
     if isinstance(design, str) and design in NETWORKS and settings.init is None:
         if "params/fc/bias" not in weights:
             raise InputError(
                 f"{path} holds no built-in {design}: give the Flax module that it was trained with."
             )
         classes = len(weights["params/fc/bias"])
+    if classes is None and building.is_factory(design):
+        raise InputError(f"{path} does not say how many classes it has: give the module itself.")
     classes = classes or _ANY_CLASSES
     if settings.init is None:
         assert design is not None
         architecture = building.make_architecture(design, classes, shape, normalisation)
         return _filled(architecture, weights, shape)
     start = load_pretrained(settings.init, design, classes, shape, normalisation)
-    frozen = tensors.flatten(tensors.without(start.model.variables, start.new))
-    model = _filled(start.model.architecture, frozen | weights, shape)
-    if settings.whole not in (None, tensors.content_digest(tensors.flatten(model.variables))):
+    if start.digest() != settings.init_digest:
         raise InputError(f"{path} was trained from other weights than {settings.init} now holds.")
-    return model
+    return _filled(start.model.architecture, start.loaded() | weights, shape)
 
 
 def normalisation_of(found: Source, design: Design | None) -> Normalisation | None:
@@ -183,41 +190,49 @@ def load_model(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     input_shape: Sequence[int] | None = None,
-    classes: int | None = None,
 ) -> Model:
     """A trained model from a checkpoint, an ONNX file, a folder or a Hugging Face name.
 
     What is not given is read from the description beside the weights. PyTorch and ONNX models with
     no `mean` and `std` from either place take the pixels as they are. An Orbax checkpoint that
-    amm-jax did not write needs `architecture` and `input_shape`, and `classes` if the architecture
-    is a function of them.
+    amm-jax did not write needs `architecture` and `input_shape`.
     """
     found = sources.find(source)
-    shape = None if input_shape is None else tuple(input_shape)
-    if found.library is Library.AMM_JAX:
-        if mean is not None or std is not None:
-            raise InputError(
-                "mean and std are for PyTorch weights: a Flax model normalises its own input."
+    normalisation = Normalisation.of(mean, std)
+    if found.library is not Library.AMM_JAX and (mean is None or std is None):
+        described = normalisation_of(found, architecture)
+        if described is None:
+            warnings.warn(
+                "No mean and std were given or found: the pixels are not normalised.", stacklevel=2
             )
-        return _load_jax(found, architecture, shape, classes)
+        else:
+            normalisation = dataclasses.replace(
+                described,
+                mean=described.mean if mean is None else tuple(map(float, mean)),
+                std=described.std if std is None else tuple(map(float, std)),
+            )
+    shape = None if input_shape is None else tuple(input_shape)
+    return load_source(found, architecture, normalisation, shape)
 
-    normalisation = None
-    if mean is None or std is None:
-        normalisation = normalisation_of(
-            found, None if found.library is Library.ONNX else architecture
-        )
-    if normalisation is None and (mean is None or std is None):
-        warnings.warn(
-            "No mean and std were given or found: the pixels are not normalised.", stacklevel=2
-        )
-    if mean is not None or std is not None:
-        normalisation = Normalisation.of(
-            normalisation.mean if normalisation and mean is None else mean,
-            normalisation.std if normalisation and std is None else std,
-        )
+
+def load_source(
+    found: Source,
+    design: Design | None,
+    normalisation: Normalisation | None,
+    input_shape: Shape | None,
+    classes: int | None = None,
+) -> Model:
+    """`classes` is for a function that makes a Flax module, if the files do not give them."""
     if found.library is Library.ONNX:
-        return _load_onnx(found.weights(), normalisation, shape or found.describe().input_shape)
-    return _load_pytorch(found, architecture, normalisation, shape)
+        shape = input_shape or found.describe().input_shape
+        return _load_onnx(found.weights(), normalisation, shape)
+    if found.library is not Library.AMM_JAX:
+        return _load_pytorch(found, design, normalisation, input_shape)
+    if normalisation is not None:
+        raise InputError(
+            "mean and std are for PyTorch weights: a Flax model normalises its own input."
+        )
+    return _load_jax(found, design, input_shape, classes)
 
 
 def load_pretrained(
@@ -245,21 +260,17 @@ def load_pretrained(
     made = _pytorch_design(found, design, input_shape)
     weights = _pytorch_weights(found)
     if isinstance(made, str):
+        if normalisation is None:
+            raise InputError(
+                f"{source} does not say how its input was normalised. Put a config.json beside it, "
+                'such as {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}.'
+            )
         return _resnet(weights, made, normalisation, classes)
     return Pretrained(*made.load_trunk(weights, normalisation, classes, input_shape))
 
 
-def locate(source: str) -> tuple[epath.Path, dict]:
-    found = sources.find(source)
-    return found.weights(), found.settings.model_dump(exclude_none=True)
-
-
-def is_torch(path: epath.Path) -> bool:
-    return path.name != tensors.WEIGHTS and not path.is_dir()
-
-
 def input_channels(model: object) -> int | None:
-    """The channels that a model's first layer takes, where its weights say."""
+    """The channels that a ResNet takes, where its weights say."""
     if isinstance(model, Model) and isinstance(model.architecture, ResNet):
         return model.variables["params"]["conv1"]["kernel"].shape[2]
     return None

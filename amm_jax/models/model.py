@@ -128,6 +128,18 @@ def cautions(predict: Predict) -> list[str]:
     return list(_function(predict).cautions)
 
 
+def notes(predict: Predict) -> list[str]:
+    """How `adopt` took a model, and its cautions."""
+    if isinstance(predict, Model) and pytorch.is_converted(predict.architecture):
+        return ["The PyTorch model was converted to JAX, and gave PyTorch's outputs in a check."]
+    return cautions(predict)
+
+
+def may_change(predict: Predict) -> bool:
+    """Whether it is a black box whose weights are out of sight."""
+    return _function(predict).calls_host and _function(predict).source is None
+
+
 def calls_host(values: PyTree) -> bool:
     """Whether any model among these runs outside JAX."""
     leaves = jax.tree.leaves(values, is_leaf=lambda value: isinstance(value, Model))

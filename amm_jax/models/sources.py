@@ -27,10 +27,11 @@ class Settings(pydantic.BaseModel):
     mean: list[float] | None = None
     std: list[float] | None = None
     # Ours
-    input_shape: tuple[int, int, int] | None = None
+    input_shape: tuple[int, ...] | None = None
     outputs: int | None = None
     init: str | None = None  # the source of the weights that were frozen, and so are not stored
-    whole: str | None = None  # the digest of those weights and the stored ones together
+    init_digest: str | None = None
+    reversed_channels: bool | None = None
     # timm's
     input_size: tuple[int, int, int] | None = None
     crop_pct: float | None = None
@@ -50,6 +51,14 @@ class Settings(pydantic.BaseModel):
         pools_plainly = self.global_pool in (None, "avg")
         return self.architecture in resnet_weights.NAMES and pools_plainly and not options
 
+    @property
+    def normalisation(self) -> Normalisation | None:
+        found = Normalisation.of(self.mean, self.std)
+        return found and dataclasses.replace(found, reversed_channels=bool(self.reversed_channels))
+
+    def with_normalisation(self, normalisation: Normalisation) -> "Settings":
+        return self.model_validate(self.model_dump() | dataclasses.asdict(normalisation))
+
     def described(self, library: Library | None) -> Description:
         shape = self.input_shape or (self.input_size and (*self.input_size[1:], self.input_size[0]))
         names = self.label_names
@@ -58,9 +67,9 @@ class Settings(pydantic.BaseModel):
         return Description(
             library,
             self.architecture,
-            size=shape and shape[:2],
-            channels=(self.model_args or {}).get("in_chans") or (shape and shape[2]),
-            normalisation=Normalisation.of(self.mean, self.std),
+            size=(shape[0], shape[1]) if shape else None,
+            channels=(self.model_args or {}).get("in_chans") or (shape[2] if shape else None),
+            normalisation=self.normalisation,
             crop_pct=self.crop_pct,
             interpolation=self.interpolation,
             squash=self.crop_mode == "squash",

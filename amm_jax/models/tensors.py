@@ -72,16 +72,6 @@ def unflatten(template: PyTree, tensors: Tensors) -> PyTree:
     return jax.tree.map_with_path(fill, template)
 
 
-def blank(kind: Any) -> PyTree:
-    """The structure of a named tuple of arrays and of other such tuples, for `restore`."""
-    return kind(*map(blank, kind.__annotations__.values())) if hasattr(kind, "_fields") else 0
-
-
-def restore(structure: PyTree, tensors: Tensors) -> PyTree:
-    """`tensors` in the structure of another pytree, whatever its leaves."""
-    return jax.tree.map_with_path(lambda path, _: tensors[_name(path)], structure)
-
-
 def content_digest(tensors: Tensors) -> str:
     return digest(*(part for name in sorted(tensors) for part in (name, tensors[name])))
 

@@ -45,8 +45,8 @@ def _config(source: Source) -> Any:
         known = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
         if source.settings.model_type not in known:
             raise InputError(
-                f"{source.name} is a {source.settings.model_type} model, for which transformers has "
-                "no image classifier built in, and remote code is never run. If it is a "
+                f"{source.name} is a {source.settings.model_type} model, for which transformers "
+                "has no image classifier built in, and remote code is never run. If it is a "
                 "classifier, load it yourself and name that function in target.factory."
             )
         return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)

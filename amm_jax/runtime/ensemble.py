@@ -12,11 +12,12 @@ from amm_jax.runtime import devices
 from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.train import Job, train
 
+Call = Callable[[], None]  # trains and saves one model by other means
+
 
 class Wanted(NamedTuple):
     checkpoints: Checkpoints
     steps: int
-    job: Callable[[], Job]
 
     def finished(self) -> str | None:
         """The digest of its last weights, if they read back whole."""
@@ -25,17 +26,27 @@ class Wanted(NamedTuple):
 
 
 def obtain(
-    wanted: Sequence[Wanted], checkpoint_seconds: float, progress: Progress, what: str = "models"
+    wanted: Sequence[Wanted],
+    make_jobs: Callable[[Sequence[int]], Sequence[Job | Call]],
+    checkpoint_seconds: float,
+    progress: Progress,
+    what: str = "models",
 ) -> list[str]:
-    """Trains those that have no whole checkpoint, and returns the digests of all the weights."""
+    """Trains those that have no whole checkpoint, and returns the digests of all the weights.
+
+    Every host calls `make_jobs` with the places of all that are missing, and runs its share.
+    """
     host, hosts = devices.place()
     contents = [one.finished() for one in wanted]
     missing = np.flatnonzero(~devices.agree([content is not None for content in contents])).tolist()
     if missing:
-        jobs = [wanted[i].job() for i in missing[host::hosts]]
-        steps = sum(job.trainer.steps for job in jobs)
+        jobs = make_jobs(missing)[host::hosts]
+        steps = sum(wanted[i].steps for i in missing[host::hosts])
         with progress.task(f"Training {len(missing)} of {len(wanted)} {what}", steps) as advance:
-            train(jobs, checkpoint_seconds, advance)
+            train([job for job in jobs if isinstance(job, Job)], checkpoint_seconds, advance)
+            for call in (job for job in jobs if not isinstance(job, Job)):
+                call()
+                advance(1)
     for i in missing:
         # A collective could time out while another host trains, so hosts meet through the folder.
         while hosts > 1 and not wanted[i].checkpoints.reached(wanted[i].steps):

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -36,6 +36,13 @@ def code_digest() -> str:
     return digest(sources, version("jax"), version("flax"))
 
 
+class Parts(NamedTuple):
+    """A model as a trunk that others share, and its own last layer."""
+
+    trunk: "ModelHandle"
+    load_head: Callable[[], Predict]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelHandle:
     """A model, loaded only while it is queried: memory does not grow with the ensemble."""
@@ -46,6 +53,8 @@ class ModelHandle:
     trained_on: Int[np.ndarray, " k"]  # rows of the data set
     checkpoint: str | None = None  # its folder, within the run's
     content: str | None = None  # the digest of the weights there
+    parts: Parts | None = None
+    may_change: bool = False  # without its digest showing it, so its answers are never kept
 
     def saw(self, rows: Int[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         return np.isin(rows, self.trained_on)
@@ -104,7 +113,9 @@ class Runner:
             loaded = self._loaded(shared, precision)
             return map_records(program, loaded, columns, min(each, self.batch_size), advance)
 
-        if self.folder is None:
+        if self.folder is None or any(
+            getattr(x, "may_change", False) for x in jax.tree.leaves(shared)
+        ):
             return compute()
         name = f"{program.name}-{self._key(program, shared, columns, precision)}.npz"
         found = self.folder.read_artifact(name)

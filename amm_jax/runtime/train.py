@@ -71,9 +71,8 @@ def _unstack(state: State, slot: int) -> State:
 
 
 def _train_round(
-    jobs: Sequence[Job], stride: int, checkpoint_seconds: float, advance: Callable[[int], None]
-) -> int:
-    """Starts with calls of `stride` steps, and returns the stride that proved to suit."""
+    jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int], None]
+) -> None:
     trainer, local = jobs[0].trainer, jax.local_device_count()
     run, place = _pmapped(trainer)
     fresh = jax.device_get([_first_state(job) for job in jobs])
@@ -99,6 +98,7 @@ def _train_round(
         data = load([np.arange(trainer.steps_per_epoch * batch) % len(job.labels) for job in slots])
 
     saved_at = time.monotonic()
+    stride = 1  # the first call shows how many steps suit
     while (done < trainer.steps).any():
         began = time.monotonic()
         counts = np.minimum(trainer.steps - done, stride)
@@ -128,7 +128,6 @@ def _train_round(
                 due or done[slot] == trainer.steps or not np.isfinite(losses[slot])
             ):
                 _save(job, int(done[slot]), _unstack(state, slot))
-    return stride
 
 
 def _save(job: Job, step: int, state: State) -> None:
@@ -144,6 +143,6 @@ def train(jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int
     """Trains each job to its end, saving on the way. `advance` counts the steps."""
     local = jax.local_device_count()
     for _, run in itertools.groupby(jobs, lambda job: (job.trainer, job.labels.ndim)):
-        alike, stride = list(run), 1
+        alike = list(run)
         for start in range(0, len(alike), local):
-            stride = _train_round(alike[start : start + local], stride, checkpoint_seconds, advance)
+            _train_round(alike[start : start + local], checkpoint_seconds, advance)

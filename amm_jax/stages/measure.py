@@ -11,6 +11,7 @@ from amm_jax.progress import Advance
 from amm_jax.runtime.folder import Arrays
 from amm_jax.runtime.runner import ModelHandle, Runner
 from amm_jax.scores.score import Examples, Score, needs_of, population_needs
+from amm_jax.stages import shared_trunk
 from amm_jax.stages.queries import Queries
 from amm_jax.stages.train import Ensemble
 
@@ -23,7 +24,9 @@ def ask(
     advance: Advance = lambda _: None,
 ) -> Arrays:
     columns = (queries.images, queries.labels)
-    found = runner.map(need.program, (model, need.moves), columns, advance=advance)
+    found = shared_trunk.predictions(runner, need, model, queries, advance)
+    if found is None:
+        found = runner.map(need.program, (model, need.moves), columns, advance=advance)
     if not all(np.isfinite(values).all() for values in found.values()):
         raise RunError(
             f"{model.name} gives NaN or infinity in {need.name}: it has diverged, and is not "

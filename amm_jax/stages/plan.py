@@ -21,6 +21,7 @@ from amm_jax.views import Moves, draw_moves
 # One shadow stands in for the target, its complement is set aside, and a pair is its reference.
 SHADOWS_TO_CALIBRATE = 4
 _NO_GRADIENTS = "the target's gradients, which a black box does not give"
+_NO_SHADOW_GRADIENTS = "the shadows' gradients, and train.function returns black boxes"
 _RESERVED = (HONEST, "id", "label", "is_member", "mfd", "mahalanobis", "lid", *robust.NAMES)
 
 
@@ -31,11 +32,13 @@ class Means(NamedTuple):
     population: int
     has_gradients: bool = True
     data_digest: str = ""
+    shadows_have_gradients: bool = True
 
     @classmethod
     def of(cls, inputs: Inputs) -> "Means":
         pool = inputs.data.digest(inputs.split.pool)
-        return cls(inputs.shadows, len(inputs.split.population), inputs.has_gradients, pool)
+        sizes = (inputs.shadows, len(inputs.split.population))
+        return cls(*sizes, inputs.has_gradients, pool, inputs.shadows_have_gradients)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +80,10 @@ def _lacks(score: Score, means: Means) -> str | None:
         return f"{score.min_shadows} shadows or more"
     if score.population > means.population:
         return f"a population of {score.population} record(s) or more"
-    return _NO_GRADIENTS if score.uses_gradients and not means.has_gradients else None
+    if score.uses_gradients and not means.has_gradients:
+        return _NO_GRADIENTS
+    calibrated = score.uses_gradients and means.shadows >= SHADOWS_TO_CALIBRATE
+    return _NO_SHADOW_GRADIENTS if calibrated and not means.shadows_have_gradients else None
 
 
 def _attacks(config: Config, code: UserCode, means: Means) -> list[Score]:
@@ -113,6 +119,8 @@ def _forgers(config: Config, code: UserCode, means: Means) -> tuple[list[Forger]
     for name in dict.fromkeys([*(DEFAULT_FORGERS if chosen is None else chosen), *code.forgers]):
         if known[name].uses_target and not means.has_gradients:
             left_out.append(f"{name}: needs {_NO_GRADIENTS}.")
+        elif known[name].uses_shadows and not means.shadows_have_gradients:
+            left_out.append(f"{name}: needs {_NO_SHADOW_GRADIENTS}.")
         elif not known[name].uses_shadows or means.shadows >= 2:
             usable.append(known[name])
         elif chosen is None:

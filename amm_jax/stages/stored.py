@@ -1,9 +1,11 @@
 """calibration.npz: what later jobs need of a finished audit. It holds no image."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pydantic
 from jaxtyping import Int, Shaped
@@ -16,7 +18,7 @@ from amm_jax.data.decoding import Format
 from amm_jax.errors import InputError
 from amm_jax.forgery.aware import Aim
 from amm_jax.forgery.profile import MemberProfile
-from amm_jax.models.identity import model_digest
+from amm_jax.models.probes import probes
 from amm_jax.progress import Progress
 from amm_jax.report.findings import Scores, Trial
 from amm_jax.report.text_files import to_json
@@ -26,14 +28,16 @@ from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import CALIBRATION, Location, RunFolder
 from amm_jax.runtime.runner import ModelHandle, Runner
 from amm_jax.scores.robust import IMPRINT, ROBUST
-from amm_jax.stages.load import Inputs, read_data
-from amm_jax.stages.target import given_target, make_architecture
-from amm_jax.stages.train import Ensemble, stored_model
+from amm_jax.stages.load import Inputs, making_of, read_data
+from amm_jax.stages.making import Making
+from amm_jax.stages.target import given_target
+from amm_jax.stages.train import Ensemble, Restorer, given_model
 from amm_jax.stages.user_code import UserCode
 from amm_jax.views import Moves
 
 AS_AUDITED = ".as-audited"  # marks a folder of images that were scaled and cropped already
 _MEMBERS = "members"
+_PASS_THE_TARGET = "This run's target was given from Python. Pass it again, as target=."
 Entry = tuple[str, str | None, str | None]  # a model's name, checkpoint and weights' digest
 
 
@@ -52,6 +56,8 @@ class Header(pydantic.BaseModel):
     custom_architecture: bool
     target_digest: str | None  # of a given one
     subjects: Models
+    # Of the first trained model on a fixed image, where its checkpoint alone does not settle them.
+    probe_logits: list[float] | None = None
 
 
 class Forgers(NamedTuple):
@@ -83,7 +89,16 @@ def _entries(models: Sequence[ModelHandle]) -> Any:
     return [(model.name, model.checkpoint, model.content) for model in models]
 
 
+def _probe_logits(model: ModelHandle, input_shape: tuple[int, ...]) -> list[float]:
+    with jax.default_matmul_precision("highest"):
+        return model.load()(jax.device_put(probes(input_shape))).ravel().tolist()
+
+
 def header(config: Config, code: UserCode, inputs: Inputs, models: Ensemble) -> Header:
+    probe_logits = None
+    if isinstance(inputs.making, Making) and inputs.making.built_in is None:
+        first = models.target if inputs.target is None else models.shadows[0]
+        probe_logits = _probe_logits(first, inputs.data.input_shape)
     return Header(
         config=config.model_dump(exclude_none=True),
         classes=list(inputs.data.classes),
@@ -97,6 +112,7 @@ def header(config: Config, code: UserCode, inputs: Inputs, models: Ensemble) -> 
             references=_entries(models.shadows),
             forgers=_entries(models.forger_shadows),
         ),
+        probe_logits=probe_logits,
     )
 
 
@@ -142,29 +158,53 @@ class FinishedAudit:
         shape = self.header.input_shape
         target = given_target(self.config, self.code, shape, len(self.header.classes))
         if target is None:
-            raise InputError("This run's target was given from Python. Pass it again, as target=.")
-        identity = model_digest(target, shape)
-        if identity != self.header.target_digest:
+            raise InputError(_PASS_THE_TARGET)
+        handle = given_model(target, shape, np.zeros(0, int))
+        if handle.digest != self.header.target_digest:
             raise InputError(
                 "The target is not the one that this run audited, so its calibration does not "
                 "hold. Run the audit again."
             )
-        return ModelHandle("target", identity, lambda: target, np.zeros(0, int))
+        return handle
 
-    def model(self, entry: Entry, rows: np.ndarray | None = None) -> ModelHandle:
-        name, checkpoint, content = entry
-        if checkpoint is None or content is None:
-            return self._given_target()
+    @functools.cached_property
+    def _restorer(self) -> Restorer:
         header = self.header
         if header.custom_architecture and self.code.architecture is None:
             raise InputError(
                 "This run's architecture was given from Python. Pass it again, as architecture=."
             )
-        own = self.code.architecture
-        architecture = make_architecture(own, header.model_name, len(header.classes))
-        checkpoints = Checkpoints(self.folder, checkpoint, self.progress.say)
+        has_target = header.target_digest is not None
+        named = header.model_name or header.custom_architecture or self.code.train_function
+        if has_target and not named and self.code.target is None:
+            raise InputError(_PASS_THE_TARGET)  # the shadows have its architecture
+        shape = header.input_shape
+        restorer = Restorer(
+            making_of(self.config, self.code, len(header.classes), shape, has_target)
+        )
+        if header.probe_logits is not None:
+            first = header.subjects.references[0] if has_target else header.subjects.target[0]
+            found = _probe_logits(self._trained(restorer, first, np.zeros(0, int)), shape)
+            expected = np.array(header.probe_logits)
+            tolerance = 1e-3 * np.abs(expected).max()
+            if len(found) != len(expected) or not np.allclose(found, expected, atol=tolerance):
+                raise InputError(
+                    "The architecture or train.init is not the one that this run trained, so its "
+                    "calibration does not hold. Run the audit again."
+                )
+        return restorer
+
+    def _trained(self, restorer: Restorer, entry: Entry, rows: np.ndarray) -> ModelHandle:
+        name, checkpoint, content = entry
+        checkpoints = Checkpoints(self.folder, str(checkpoint), self.progress.say)
+        return restorer.handle(name, checkpoints, str(content), rows)
+
+    def model(self, entry: Entry, rows: np.ndarray | None = None) -> ModelHandle:
+        name, checkpoint, content = entry
+        if checkpoint is None or content is None:
+            return self._given_target()
         rows = self.stored.trained_on.get(name, np.zeros(0, int)) if rows is None else rows
-        return stored_model(name, checkpoints, content, architecture, header.input_shape, rows)
+        return self._trained(self._restorer, entry, rows)
 
     def open_models(self) -> tuple[Ensemble, Runner]:
         """The models, and a runner that keeps nothing."""

@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import optax
 
@@ -16,22 +15,28 @@ from amm_jax.data.split import Index
 from amm_jax.digest import digest, seed_from
 from amm_jax.errors import RunError
 from amm_jax.models import tensors
-from amm_jax.models.identity import fingerprint, model_digest
-from amm_jax.models.model import Architecture, Model, apply_training, init_variables, with_precision
+from amm_jax.models.architecture import Architecture, Variables, with_precision
+from amm_jax.models.fine_tuning import FineTuning, HeadAlone
+from amm_jax.models.identity import model_digest, training_digest
+from amm_jax.models.model import Model, has_gradients, may_change
+from amm_jax.models.sources import Settings
+from amm_jax.models.tensors import Tensors
 from amm_jax.progress import Progress
 from amm_jax.runtime import ensemble
 from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import RunFolder
-from amm_jax.runtime.runner import ModelHandle
-from amm_jax.runtime.train import Job
+from amm_jax.runtime.runner import ModelHandle, Parts, Runner
+from amm_jax.runtime.train import Job, Records
+from amm_jax.signals import Predict
 from amm_jax.stages.load import Inputs
+from amm_jax.stages.making import Making
+from amm_jax.stages.own_training import OwnTraining
 from amm_jax.stages.plan import Plan
-from amm_jax.stages.queries import Queries
+from amm_jax.stages.queries import Images, Queries
+from amm_jax.stages.shared_trunk import trunk_features
 from amm_jax.stages.user_code import UserCode
 from amm_jax.training import Recipe, State, Trainer
-
-# Raise it when a built-in architecture, or what a recipe means, changes.
-_TRAINING_VERSION = 1
+from amm_jax.views import Moves
 
 
 class Order(NamedTuple):
@@ -80,9 +85,47 @@ def orders(inputs: Inputs, plan: Plan) -> Orders:
     )
 
 
-@functools.cache
-def _template(architecture: Architecture, input_shape: tuple[int, ...]) -> Any:
-    return jax.eval_shape(lambda: init_variables(architecture, jax.random.key(0), input_shape))
+def _reader(checkpoints: Checkpoints, content: str) -> Callable[[], Tensors]:
+    def read() -> Tensors:
+        found = checkpoints.latest()
+        if found is None or found[1] != content:
+            raise RunError(
+                f"The checkpoint in {checkpoints.path} is gone or has changed. Run the audit again."
+            )
+        return found[2]
+
+    return read
+
+
+def _trunk(fine_tuning: FineTuning) -> ModelHandle:
+    return ModelHandle("the trunk", fine_tuning.trunk_digest, fine_tuning.trunk, np.zeros(0, int))
+
+
+class Restorer:
+    """Makes handles of checkpoints that were written in one way."""
+
+    def __init__(self, making: Making | OwnTraining) -> None:
+        self.making = making
+        fine_tuning = making.fine_tuning if isinstance(making, Making) else None
+        self.shared = fine_tuning if fine_tuning and fine_tuning.changes_only_head else None
+        self.trunk = None if self.shared is None else _trunk(self.shared)
+
+    def handle(self, name: str, checkpoints: Checkpoints, content: str, rows: Index) -> ModelHandle:
+        read = _reader(checkpoints, content)
+        key = checkpoints.path.name
+        parts = None
+        if self.shared is not None and self.trunk is not None:
+            head = HeadAlone(self.shared.head)
+            parts = Parts(self.trunk, lambda: Model(head, dict(read())))
+        return ModelHandle(
+            name,
+            digest(key, content),
+            lambda: self.making.restore(read()),
+            rows,
+            key,
+            content,
+            parts,
+        )
 
 
 def stored_model(
@@ -93,24 +136,32 @@ def stored_model(
     input_shape: tuple[int, ...],
     rows: Index,
 ) -> ModelHandle:
-    def load() -> Model:
-        found = checkpoints.latest()
-        if found is None or found[1] != content:
-            raise RunError(
-                f"The checkpoint in {checkpoints.path} is gone or has changed. Run the audit again."
-            )
-        variables = tensors.unflatten(_template(architecture, input_shape), found[2])
-        return Model(architecture, variables)
+    """Of a checkpoint that holds all the variables of `architecture`."""
+    whole = Restorer(Making(architecture, input_shape, Settings()))
+    return whole.handle(name, checkpoints, content, rows)
 
-    key = checkpoints.path.name
-    return ModelHandle(name, digest(key, content), load, rows, key, content)
+
+def given_model(target: Predict, input_shape: tuple[int, ...], members: Index) -> ModelHandle:
+    identity = model_digest(target, input_shape)
+    return ModelHandle("target", identity, lambda: target, members, may_change=may_change(target))
 
 
 def _recipe(config: Config, optimizer: Any) -> Recipe:
-    recipe = Recipe(**(config.train or Train()).model_dump())
+    recipe = Recipe(**(config.train or Train()).recipe())
     if isinstance(optimizer, optax.GradientTransformation):
         return dataclasses.replace(recipe, optimizer=lambda _: optimizer)
     return dataclasses.replace(recipe, optimizer=optimizer or recipe.optimizer)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Features:
+    """Some rows of the trunk's features, in the shape that `HeadAlone` takes."""
+
+    features: np.ndarray
+    places: Index
+
+    def __getitem__(self, rows: Index) -> np.ndarray:
+        return self.features[self.places[rows], None]
 
 
 class Training:
@@ -126,89 +177,164 @@ class Training:
         self.progress = progress
         self.recipe = _recipe(config, code.optimizer)
         self._identity = functools.cache(self._identify)
+        self._restorer = None if inputs.making is None else Restorer(inputs.making)
 
-    def _identify(self, trainer: Trainer) -> str:
-        """Built-in parts count by name, so tuning them retrains nothing; a user's, by program."""
-        shape = trainer.input_shape
-
-        def learn(key: jax.Array, images: jax.Array) -> Any:
-            variables = init_variables(trainer.architecture, key, shape)
-
-            def total(params: Any) -> Any:
-                logits, changed = apply_training(
-                    trainer.architecture, {**variables, "params": params}, images, key
-                )
-                return logits.sum(), changed
-
-            return variables, jax.value_and_grad(total, has_aux=True)(variables["params"])
-
-        def update(gradients: Any, params: Any) -> Any:
-            optimizer = trainer.recipe.transformation(trainer.steps)
-            return optimizer.update(gradients, optimizer.init(params), params)
-
-        model = self.inputs.model_name
-        recipe = vars(trainer.recipe)
-        if self.code.architecture is not None:
-            model = fingerprint(learn, jax.random.key(0), np.ones((2, *shape), np.float32))
-        if self.code.optimizer is not None:
-            params = _template(self.inputs.architecture, shape)["params"]
-            recipe = {**recipe, "optimizer": fingerprint(update, params, params)}
-        return digest(_TRAINING_VERSION, model, recipe, self.config.run.precision)
-
-    def _wanted(self, order: Order, architecture: Architecture) -> ensemble.Wanted:
-        data = self.inputs.data
-        trainer = Trainer(
-            with_precision(architecture, self.config.run.precision),
-            self.recipe,
-            data.input_shape,
-            -(-len(order.rows) // self.recipe.batch_size),
+    def _identify(self, making: Making, trainer: Trainer) -> str:
+        identity = training_digest(trainer, making.built_in, self.config.run.precision)
+        return (
+            identity
+            if making.fine_tuning is None
+            else digest(identity, making.settings.init_digest)
         )
+
+    def _checkpoints(self, order: Order, identity: str) -> Checkpoints:
+        data = self.inputs.data
         forged = order.forged and order.forged.images.digest
         content = [data.digest(order.rows), len(data.classes), forged]
-        key = digest(self._identity(trainer), self.config.seed, content)
-        checkpoints = Checkpoints(self.folder, f"{order.name}-{key}", self.progress.say)
-        job = functools.partial(self._job, order, trainer, checkpoints)
-        return ensemble.Wanted(checkpoints, trainer.steps, job)
+        key = digest(identity, self.config.seed, content)
+        return Checkpoints(self.folder, f"{order.name}-{key}", self.progress.say)
 
-    def _job(self, order: Order, trainer: Trainer, checkpoints: Checkpoints) -> Job:
+    def _images(self, forged: Queries | None) -> Rows:
+        """Of all the data's rows."""
         data = self.inputs.data
-        images = data.images
-        if order.forged is not None:
-            index = np.arange(len(data))
-            index[order.forged.rows] = len(data) + np.arange(len(order.forged))
-            images = Rows([*images.parts, order.forged.images[:]], index)
-        built_in = self.inputs.model_name if self.code.architecture is None else None
-        description = {"architecture": built_in, "input_shape": data.input_shape}
+        if forged is None:
+            return data.images
+        index = np.arange(len(data))
+        index[forged.rows] = len(data) + np.arange(len(forged))
+        return Rows([*data.images.parts, forged.images[:]], index)
 
-        def resume(template: State) -> tuple[int, State] | None:
+    def _seed(self, order: Order) -> int:
+        return seed_from(self.config.seed, order.name)
+
+    def _trainer(self, making: Making, order: Order) -> Trainer:
+        return Trainer(
+            with_precision(making.architecture, self.config.run.precision),
+            self.recipe,
+            making.input_shape,
+            -(-len(order.rows) // self.recipe.batch_size),
+            making.frozen,
+        )
+
+    def _job(
+        self,
+        making: Making,
+        order: Order,
+        checkpoints: Checkpoints,
+        trainer: Trainer,
+        images: Records,
+        start: Variables | None,
+    ) -> Job:
+        description = making.settings.model_dump(exclude_none=True)
+
+        def resume(first: State) -> tuple[int, State] | None:
             found = checkpoints.latest(below=trainer.steps)
-            return found and (found[0], tensors.unflatten(template, found[2]))
+            return found and (found[0], tensors.unflatten(first, tensors.flatten(first) | found[2]))
 
         def save(step: int, state: State) -> None:
-            kept = state.variables if step == trainer.steps else state
+            trained = tensors.without(state.variables, making.unstored)
+            kept = trained if step == trainer.steps else state._replace(variables=trained)
             checkpoints.save(step, tensors.flatten(kept), description)
 
-        seed = seed_from(self.config.seed, order.name)
-        labels = data.labels[order.rows]
-        return Job(order.name, trainer, seed, images.take(order.rows), labels, resume, save)
+        labels = self.inputs.data.labels[order.rows]
+        return Job(order.name, trainer, self._seed(order), images, labels, resume, save, start)
+
+    def _jobs(
+        self, making: Making, wanted: Sequence[Order], at: Sequence[Checkpoints]
+    ) -> list[Job]:
+        fine_tuning = making.fine_tuning
+        if fine_tuning and not self.recipe.shift and fine_tuning.trains_on_features:
+            return self._head_jobs(making, fine_tuning, wanted, at)
+        return [
+            self._job(
+                making,
+                order,
+                checkpoints,
+                self._trainer(making, order),
+                self._images(order.forged).take(order.rows),
+                None if fine_tuning is None else fine_tuning.start(self._seed(order)),
+            )
+            for order, checkpoints in zip(wanted, at, strict=True)
+        ]
+
+    def _head_jobs(
+        self,
+        making: Making,
+        fine_tuning: FineTuning,
+        wanted: Sequence[Order],
+        at: Sequence[Checkpoints],
+    ) -> list[Job]:
+        """Each image goes through the trunk once, and once more mirrored if there are flips."""
+        rows = np.unique(np.concatenate([order.rows for order in wanted]))
+        flips = np.array([False, True] if self.recipe.flip else [False])
+        moves = Moves(flips, np.zeros((len(flips), 2), np.int32))
+        trunk = _trunk(fine_tuning)
+        runner = Runner(None, self.progress, making.input_shape, trunk, self.config.run.batch_size)
+        images = Images(self._images(wanted[0].forged).take(rows), "")
+        with self.progress.task("Running the frozen trunk", len(rows)) as advance:
+            features = trunk_features(runner, trunk, moves, images, advance)
+        jobs = []
+        for order, checkpoints in zip(wanted, at, strict=True):
+            trainer = dataclasses.replace(
+                self._trainer(making, order),
+                architecture=HeadAlone(fine_tuning.head),
+                input_shape=(1, *features.shape[1:]),
+            )
+            own = _Features(features, np.searchsorted(rows, order.rows))
+            start = tensors.without(fine_tuning.start(self._seed(order)), making.frozen)
+            jobs.append(self._job(making, order, checkpoints, trainer, own, start))
+        return jobs
+
+    def _own_jobs(
+        self, own: OwnTraining, wanted: Sequence[Order], at: Sequence[Checkpoints]
+    ) -> list[ensemble.Call]:
+        def train(order: Order, checkpoints: Checkpoints) -> None:
+            images = self._images(order.forged).take(order.rows)[:]
+            arrays = own.train(images, self.inputs.data.labels[order.rows], self._seed(order))
+            checkpoints.save(1, arrays, {"input_shape": own.input_shape})
+
+        return [functools.partial(train, *pair) for pair in zip(wanted, at, strict=True)]
 
     def obtain(self, wanted: Sequence[Order]) -> list[ModelHandle]:
-        architecture = self.inputs.architecture
-        if not wanted or architecture is None:
+        """The orders must have the same `forged`."""
+        making = self.inputs.making
+        if not wanted or making is None or self._restorer is None:
             return []
-        each = [self._wanted(order, architecture) for order in wanted]
-        contents = ensemble.obtain(each, self.config.run.checkpoint_seconds, self.progress)
-        shape = self.inputs.data.input_shape
+        if isinstance(making, OwnTraining):
+            each = [ensemble.Wanted(self._checkpoints(o, making.digest), 1) for o in wanted]
+        else:
+            trainers = [self._trainer(making, order) for order in wanted]
+            each = [
+                ensemble.Wanted(self._checkpoints(order, self._identity(making, t)), t.steps)
+                for order, t in zip(wanted, trainers, strict=True)
+            ]
+
+        def jobs(missing: Sequence[int]) -> Sequence[Job | ensemble.Call]:
+            chosen = [wanted[i] for i in missing]
+            at = [each[i].checkpoints for i in missing]
+            if isinstance(making, OwnTraining):
+                return self._own_jobs(making, chosen, at)
+            return self._jobs(making, chosen, at)
+
+        contents = ensemble.obtain(each, jobs, self.config.run.checkpoint_seconds, self.progress)
         return [
-            stored_model(order.name, one.checkpoints, content, architecture, shape, order.rows)
+            self._restorer.handle(order.name, one.checkpoints, content, order.rows)
             for order, one, content in zip(wanted, each, contents, strict=True)
         ]
+
+    def examined(self, wanted: Orders) -> Inputs:
+        """The inputs, once a first model has shown whether `train.function` gives gradients."""
+        inputs = self.inputs
+        if not isinstance(inputs.making, OwnTraining):
+            return inputs
+        (first,) = self.obtain(wanted.all()[:1])
+        own = has_gradients(first.load())
+        of_target = own if inputs.target is None else inputs.has_gradients
+        return inputs._replace(has_gradients=of_target, shadows_have_gradients=own)
 
     def ensemble(self, wanted: Orders) -> Ensemble:
         trained = {handle.name: handle for handle in self.obtain(wanted.all())}
         if (given := self.inputs.target) is not None:
-            identity = model_digest(given, self.inputs.data.input_shape)
-            members = self.inputs.split.members
-            trained["target"] = ModelHandle("target", identity, lambda: given, members)
+            shape = self.inputs.data.input_shape
+            trained["target"] = given_model(given, shape, self.inputs.split.members)
         others = ([trained[order.name] for order in group] for group in wanted[1:])
         return Ensemble(trained["target"], *others)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -16,12 +17,13 @@ from amm_jax.config import Config
 from amm_jax.digest import digest
 from amm_jax.errors import InputError
 from amm_jax.forgery.forger import Forger
-from amm_jax.signals import Predict
+
+FILE_MODULE = "_amm_jax_user_"  # starts the name of a module that was run from its file
 
 
 @functools.cache
 def _run_file(path: Path, content: bytes) -> ModuleType:
-    module = ModuleType(f"_amm_jax_user_{digest(str(path), content.hex())}")
+    module = ModuleType(f"{FILE_MODULE}{digest(str(path), content.hex())}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     # Not through an import, whose bytecode cache could lag.
@@ -58,24 +60,41 @@ def _named(section: str, listed: Mapping[str, str], passed: Mapping[str, Any]) -
     return found
 
 
+def _train_function(name: str | None) -> Callable[..., Any] | None:
+    if name is None:
+        return None
+    function = import_named(name, "train.function")
+    try:
+        inspect.signature(function).bind("images", "labels", "seed")
+    except TypeError as error:
+        raise InputError(
+            f"train.function must be a function of (images, labels, seed): {error}."
+        ) from error
+    return function
+
+
 def _passed_or_named(passed: Any, name: str | None, key: str) -> Any:
-    return import_named(name, key) if passed is None and name and ":" in name else passed
+    names_code = name is not None and re.fullmatch(r".+:\w+", name)
+    return import_named(str(name), key) if passed is None and names_code else passed
 
 
 @dataclasses.dataclass(frozen=True)
 class UserCode:
-    target: Predict | None = None
-    architecture: Any = None  # a Flax module, PureFunctions, or num_classes -> either
+    target: Any = None  # a PyTorch module, or a function from images to logits or probabilities
+    architecture: Any = None  # a PyTorch or Flax module, PureFunctions, or num_classes -> one
     optimizer: Any = None  # an optax transformation, or total steps -> one
     attacks: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     forgers: Mapping[str, Callable[..., Any] | Forger] = dataclasses.field(default_factory=dict)
     detectors: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    train_function: Callable[..., Any] | None = None
 
     def with_config(self, config: Config) -> "UserCode":
         """Adds what the config names. What was passed in comes first."""
         target = self.target
         if target is None and config.target and config.target.factory:
             target = import_named(config.target.factory, "target.factory")()
+            if target is None:
+                raise InputError("target.factory returned None. It must return the model.")
         optimizer = config.train.optimizer if config.train else None
         return UserCode(
             target,
@@ -84,4 +103,5 @@ class UserCode:
             _named("attacks", config.attacks.custom, self.attacks),
             _named("forge", config.forge.custom, self.forgers),
             _named("defence", config.defence.custom, self.detectors),
+            _train_function(config.train.function if config.train else None),
         )

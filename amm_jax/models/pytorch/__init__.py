@@ -17,6 +17,11 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
+def is_converted(architecture: object) -> bool:
+    converted = sys.modules.get(f"{__name__}.converted")
+    return converted is not None and isinstance(architecture, converted.Converted)
+
+
 def generator_kept() -> contextlib.AbstractContextManager[None]:
     """Leaves PyTorch's global generator as it was, if PyTorch is in use."""
     torch = sys.modules.get("torch")
