@@ -148,3 +148,19 @@ def test_divergence_is_reported_and_not_scored(tmp_path):
     with pytest.raises(amm_jax.RunError, match=r"diverged.*learning_rate"):
         amm_jax.run_audit(small(train__learning_rate=1e9), tmp_path, progress=False)
     assert not (tmp_path / "results.json").exists()
+
+
+def test_an_audit_in_the_l2_ball(rerun):
+    results, trained = rerun(forge__norm=2, forge__epsilon=1.0)
+    assert trained == [] and auc_of(results, "loss", "mfa") < 0.3
+    assert "ε = 1 (L2)" in (rerun.out / "report.html").read_text()
+    pictures = np.load(rerun.out / "findings.npz")
+    changes = (pictures["pictures/forged"] / 255 - pictures["pictures/originals"] / 255).reshape(
+        8, -1
+    )
+    assert (
+        0.9
+        < np.linalg.norm(changes, axis=1).min()
+        <= np.linalg.norm(changes, axis=1).max()
+        <= 1 + 1e-5
+    )

@@ -153,3 +153,26 @@ def test_a_new_epsilon_model_or_length_does_not_compile_again(problem, compilati
 def test_bad_arguments_are_named(problem, change, message):
     with pytest.raises(amm_jax.InputError, match=message):
         amm_jax.forge(**dict(zip(("predict", "images", "labels"), problem, strict=True)) | change)
+
+
+@pytest.mark.parametrize("epsilon", [0.02, 0.5, 1.5])  # at 0.02 a pixel's share is half a level
+def test_in_the_l2_ball_a_linear_model_s_optimum_lies_along_its_weights(problem, rng, epsilon):
+    images = (np.rint(problem[1] * 55 + 100) / 255).astype(np.float32)
+    weights = rng.normal(0, 0.1, (108, 2))
+    predict, labels = linear(weights, [0, 60]), np.ones(12, int)
+    forged = np.asarray(amm_jax.forge(predict, images, labels, epsilon, norm=2).images)
+    np.testing.assert_array_equal(forged, np.rint(forged * 255) / np.float32(255))
+    changes = (forged - images).reshape(12, -1)
+    assert np.linalg.norm(changes, axis=1).max() <= epsilon + 1e-5
+    slope = weights[:, 1] - weights[:, 0]
+    share = changes @ slope / (epsilon * np.linalg.norm(slope))
+    assert share.min() > (0.8 if epsilon < 0.1 else 0.97)
+
+
+@pytest.mark.parametrize("method", ["i_pgd", "matched", "adaptive"])
+def test_every_kind_of_forger_stays_in_the_l2_ball(problem, method):
+    predict, images, labels = problem
+    members = amm_jax.forge(predict, images, labels, 0.2, 10, norm=2).images, labels
+    forged = amm_jax.forge(predict, images, labels, 0.3, 40, method, norm=2, members=members).images
+    lengths = np.linalg.norm((forged - images).reshape(12, -1), axis=1)
+    assert 0.1 < lengths.max() <= 0.3 + 1e-5

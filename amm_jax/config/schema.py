@@ -29,7 +29,7 @@ DEFAULT_FORGERS = [
 ]
 _DEFAULT_SHADOWS = 16
 _MAX_EPSILON = 0.5
-_NORMS = ("inf",)
+_NORMS = ("inf", "2")
 
 
 def _fraction(value: object) -> float:
@@ -48,6 +48,8 @@ def _norm(value: object) -> str:
 
 def _radius(value: object, norm: str) -> float:
     epsilon = _fraction(value)
+    if norm == "2" and epsilon >= 1 / 255:
+        return epsilon
     if epsilon > _MAX_EPSILON:
         mend = (
             f'for {epsilon:g} of 255 levels write "{epsilon:g}/255"'
@@ -192,6 +194,12 @@ class Forge(Section):
     ] = [0.2, 2.0]
     shadows: Annotated[int, Field(ge=1, le=16)] = 1
     custom: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _radius_given(self) -> "Forge":
+        if self.norm != "inf" and "epsilon" not in self.model_fields_set:
+            raise ValueError("with this norm, set forge.epsilon too, such as 0.5")
+        return self
 
 
 class Defence(Section):

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 Images = Float[Array, "b h w c"]
@@ -37,4 +39,51 @@ def _round_in_box(images: Images, originals: Images, epsilon: Radius) -> Images:
 LINF = Threat(
     "inf", jnp.sign, _clip, _round_in_box, lambda radius: f"{radius * 255:.3g}/255", "in each pixel"
 )
-THREATS = {threat.norm: threat for threat in (LINF,)}
+
+
+def _lengths(changes: Images) -> Float[Array, "b 1 1 1"]:
+    return jnp.sqrt(jnp.square(changes).sum((1, 2, 3), keepdims=True))
+
+
+def _unit(slopes: Images) -> Images:
+    # A confident record's gradient is so small that its square would underflow.
+    peak = jnp.abs(slopes).max((1, 2, 3), keepdims=True)
+    scaled = slopes / jnp.where(peak > 0, peak, 1)
+    return scaled / jnp.maximum(_lengths(scaled), 1)
+
+
+def _pull_in(images: Images, originals: Images, epsilon: Radius) -> Images:
+    changes = jnp.clip(images, 0, 1) - originals
+    return originals + changes * jnp.minimum(1, epsilon / jnp.maximum(_lengths(changes), 1e-12))
+
+
+def _round_in_sphere(images: Images, originals: Images, epsilon: Radius) -> Images:
+    """The longest multiple of the change that is no longer than it once it is rounded.
+
+    Plain rounding may leave the ball, or wipe out a change that is spread under half a level.
+    """
+    exact = originals * 255
+    start = jnp.round(exact)
+    changes = images * 255 - start
+    radius = jnp.minimum(epsilon * 255, _lengths(images * 255 - exact)) + _SLACK
+    # Uneven thresholds let pixels with equal changes step one after the other.
+    thresholds = np.random.default_rng(0).uniform(0.4, 0.6, (1, *images.shape[1:]))
+
+    def rounded(scale: Array) -> Images:
+        levels = jnp.floor(jnp.abs(scale * changes) + thresholds.astype(np.float32))
+        return jnp.clip(start + jnp.sign(changes) * levels, 0, 255)
+
+    def bisect(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = jnp.sqrt(low * high)
+        fits = _lengths(rounded(middle) - exact) <= radius
+        return jnp.where(fits, middle, low), jnp.where(fits, high, middle)
+
+    ones = jnp.ones_like(radius)
+    return rounded(jax.lax.fori_loop(0, 20, bisect, (ones / 4096, ones * 4096))[0])
+
+
+L2 = Threat(
+    "2", _unit, _pull_in, _round_in_sphere, lambda radius: f"{radius:.3g} (L2)", "as a whole"
+)
+THREATS = {threat.norm: threat for threat in (LINF, L2)}
