@@ -15,6 +15,7 @@ _HOMES = {
     "load_model": "models.loading",
     "load_config": "config",
     "forge": "api",
+    "hiding": "forgery.catalogue",
     "margins": "api",
     "input_gradient_norm": "api",
     "run_audit": "jobs.audit",

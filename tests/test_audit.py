@@ -164,3 +164,15 @@ def test_an_audit_in_the_l2_ball(rerun):
         <= np.linalg.norm(changes, axis=1).max()
         <= 1 + 1e-5
     )
+
+
+def test_hiding_alters_the_members_and_lowers_the_auc(small_run, tmp_path):
+    out = shutil.copytree(small_run[0], tmp_path / "run")
+    own = {"dim": amm_jax.hiding(lambda predict, image, label: -predict(image[None])[0, label])}
+    config = small(forge__methods="hide", forge__records=150)
+    results = amm_jax.run_audit(config, out, forgers=own, progress=False)
+    for forger in ("hide", "dim"):
+        row = amm_jax.load_run(out).results.row("loss", forger)
+        assert (row.positives, row.negatives) == (150, 200)
+        assert row.auc < auc_of(results, "loss") - 0.2
+    assert auc_of(results, "rmia", "hide") < 0.5

@@ -28,7 +28,7 @@ def problem():
     return amm_jax.init_model("mlp", jax.random.key(0), SHAPE, 4), images, rng.integers(0, 4, 12)
 
 
-@pytest.mark.parametrize("method", sorted(set(catalogue.FORGERS) - {"score_aware"}))
+@pytest.mark.parametrize("method", sorted(set(catalogue.FORGERS) - {"score_aware", "hide"}))
 def test_forgeries_are_8_bit_inside_the_ball_and_more_confident(problem, method):
     predict, images, labels = problem
     members = amm_jax.forge(predict, images, labels, 2 / 255, 10).images, labels

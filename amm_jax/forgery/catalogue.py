@@ -8,7 +8,9 @@ from jaxtyping import Array
 from amm_jax.forgery import aware, loop, objectives
 from amm_jax.forgery.forger import Forger, matched
 from amm_jax.forgery.loop import Ascent
+from amm_jax.forgery.objectives import Knowledge
 from amm_jax.signals import Predict
+from amm_jax.views import Image
 
 Objective = Callable[[Predict, Array, Array], Array]
 
@@ -55,6 +57,18 @@ EOT_MATCHED = matched(
 _TRANSFER = _stochastic(
     "transfer", "never queries the model, only its own shadows", objectives.shadow_margin
 )
+
+
+def _lowered_margin(knowledge: Knowledge, image: Image, step: loop.Step) -> objectives.Value:
+    return -objectives.logit_margin(knowledge, image, step)[0], None
+
+
+_HIDE = Forger(
+    "hide",
+    "alters true members, so that they look like non-members",
+    Ascent(_lowered_margin),
+    side="members",
+)
 FORGERS = {
     forger.name: forger
     for forger in (
@@ -80,6 +94,7 @@ FORGERS = {
         EOT_MATCHED,
         dataclasses.replace(_TRANSFER, uses_shadows=True, uses_target=False),
         aware.SCORE_AWARE,
+        _HIDE,
     )
 }
 
@@ -89,6 +104,11 @@ def custom(name: str, objective: Objective | Forger) -> Forger:
     if isinstance(objective, Forger):
         return dataclasses.replace(objective, name=name)
     return Forger(name, "an objective of your own", Ascent(objectives.Custom(objective)))
+
+
+def hiding(objective: Objective) -> Forger:
+    """Marks an objective as one to raise on true members, so that they are missed."""
+    return dataclasses.replace(custom("hiding", objective), side="members")
 
 
 def variants(
