@@ -13,6 +13,7 @@ from amm_jax.forgery import aware, catalogue
 from amm_jax.forgery.forger import Forger
 from amm_jax.results import HONEST
 from amm_jax.scores import attacks, detectors, robust
+from amm_jax.scores.label_only import label_only
 from amm_jax.scores.score import Score
 from amm_jax.stages.load import Inputs
 from amm_jax.stages.user_code import UserCode
@@ -84,7 +85,7 @@ def _attacks(config: Config, code: UserCode, means: Means) -> list[Score]:
     settings = config.attacks
     queries = attacks.queries(settings.views, *config.moves)
     a = None if settings.rmia_a == "auto" else settings.rmia_a
-    built_in = attacks.published(queries, a, settings.rmia_gamma)
+    built_in = [*attacks.published(queries, a, settings.rmia_gamma), label_only(*config.moves)]
     check_names(code, built_in)
     own = [attacks.custom(name, function, queries) for name, function in code.attacks.items()]
     known = {score.name: score for score in (*built_in, *own)}
