@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.special
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 FALSE_POSITIVE_RATES = (0.01, 0.001)
 _Z95 = 1.959964
 
 Scores = Float[np.ndarray, " _"]
+# The record that each negative came from, where some share one and so are not independent.
+Sources = Int[np.ndarray, " _"] | None
 
 
 class Roc(NamedTuple):
@@ -18,23 +20,39 @@ class Roc(NamedTuple):
 
 
 def _share_below(values: Scores, reference: Scores) -> Scores:
-    """For each value, smallest first, the share of `reference` under it. A tie counts half."""
-    values, reference = np.sort(values), np.sort(reference)
-    below = np.searchsorted(reference, values, "left") + np.searchsorted(reference, values, "right")
-    return below / (2 * len(reference))
+    """For each value, the share of `reference` under it. A tie counts half."""
+    order = np.argsort(values)  # sorted values are found faster
+    ranked = np.sort(reference)
+    below = np.searchsorted(ranked, values[order], "left")
+    up_to = np.searchsorted(ranked, values[order], "right")
+    shares = np.empty(len(values))
+    shares[order] = (below + up_to) / (2 * len(reference))
+    return shares
 
 
 def auc(positives: Scores, negatives: Scores) -> float:
-    return float(_share_below(positives, negatives).mean())
+    return float(_share_below(np.asarray(positives), negatives).mean())
 
 
-def auc_interval(positives: Scores, negatives: Scores) -> tuple[float, float]:
+def _variance_of_mean(values: Scores, sources: Sources = None) -> float:
+    residuals = values - values.mean()
+    if sources is not None:
+        residuals = np.bincount(np.unique(sources, return_inverse=True)[1], residuals)
+    count = len(residuals)
+    return np.square(residuals).sum() / len(values) ** 2 * count / max(count - 1, 1)
+
+
+def auc_interval(
+    positives: Scores, negatives: Scores, sources: Sources = None
+) -> tuple[float, float]:
     """95%, by DeLong's variance on the logit scale. It covers the draw of records only."""
-    wins, losses = _share_below(positives, negatives), _share_below(negatives, positives)
-    area, fewest = wins.mean(), min(len(positives), len(negatives))
-    variance = (
-        0.0 if fewest < 2 else wins.var(ddof=1) / len(wins) + losses.var(ddof=1) / len(losses)
-    )
+    wins = _share_below(positives, negatives)
+    losses = _share_below(negatives, positives)
+    area = wins.mean()
+    fewest = min(len(positives), len(negatives))
+    variance = 0.0
+    if fewest >= 2 and max(np.ptp(wins), np.ptp(losses)) > 0:
+        variance = _variance_of_mean(wins) + _variance_of_mean(losses, sources)
     if variance == 0:  # no spread to go by: bound the share of records that could differ unseen
         unseen = 1 - 0.025 ** (1 / fewest)
         return float(area * (1 - unseen)), float(area + (1 - area) * unseen)
@@ -65,22 +83,23 @@ class Summary(NamedTuple):
     negatives: int
 
 
-def summarise(positives: Scores, negatives: Scores) -> Summary:
+def summarise(positives: Scores, negatives: Scores, sources: Sources = None) -> Summary:
     if np.isnan(positives).any() or np.isnan(negatives).any():
         raise FloatingPointError("A score is NaN, so no metric can be trusted.")
     fpr, tpr = roc(positives, negatives)
     area = auc(positives, negatives)
+    distinct = len(negatives if sources is None else np.unique(sources))
     return Summary(
         auc=area,
-        auc_ci=auc_interval(positives, negatives),
+        auc_ci=auc_interval(positives, negatives, sources),
         error_area=1 - area,
         eer=float(np.interp(1, fpr + tpr, fpr)),  # where the FPR equals 1 - TPR
         tpr_at_fpr={
-            str(rate): float(tpr[fpr <= rate].max()) if len(negatives) * rate >= 1 else None
+            str(rate): float(tpr[fpr <= rate].max()) if distinct * rate >= 1 else None
             for rate in FALSE_POSITIVE_RATES
         },
         positives=len(positives),
-        negatives=len(negatives),
+        negatives=distinct,
     )
 
 

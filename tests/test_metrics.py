@@ -50,3 +50,11 @@ def test_p_values_count_the_claim_itself_and_its_ties():
     np.testing.assert_allclose(
         metrics.p_values(np.array([9, 3, 0]), np.array([1, 2, 3])), [0.25, 0.5, 1]
     )
+
+
+def test_a_record_that_occurs_twice_counts_once(rng):
+    positives, negatives = rng.normal(1, 1, 500), rng.normal(0, 1, 60)
+    once = metrics.summarise(positives, negatives)
+    twice = metrics.summarise(positives, np.tile(negatives, 2), np.tile(np.arange(60), 2))
+    assert twice.auc_ci == pytest.approx(once.auc_ci)
+    assert twice.negatives == 60 and twice.tpr_at_fpr["0.01"] is None

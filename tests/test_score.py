@@ -99,3 +99,15 @@ def test_a_folder_of_the_lira_release(tmp_path, rng):
     results = amm_jax.score_signals(tmp_path / "exp", tmp_path / "out", target="experiment-3_8")
     assert results["metrics"][0]["positives"] == signals.in_mask[3].sum()
     assert results["setting"]["shadows"] == 6 and auc_of(results, "lira_online") > 0.9
+
+
+@pytest.mark.parametrize("name", ["rmia", "rmia_online"])
+def test_records_that_beat_the_whole_population_keep_their_order(tmp_path, rng, name):
+    signals, is_member = simulate(rng, records=2000, population=10, leak=3.0)
+    shares = np.asarray(getattr(amm_jax.attacks, name)(signals))
+    assert (shares[~is_member] == 1).mean() > 0.01
+    score(tmp_path, signals._asdict() | {"is_member": is_member})
+    run = amm_jax.load_run(tmp_path / "out")
+    assert run.results.row(name).tpr_at_fpr["0.01"] > 0.3
+    if name == "rmia_online":
+        np.testing.assert_allclose(run.scores[name], shares, atol=1e-6)

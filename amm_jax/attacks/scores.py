@@ -1,6 +1,7 @@
 """The attacks' formulas. With augmented views, view 0 is the query as it came."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -153,7 +154,8 @@ def population_log_ratios(
     return offline_log_ratio(target, _mean_margin(shadows), a)
 
 
-def _dominated(
+@jax.jit
+def dominated(
     ratios: Float[Array, "n v"], population: Float[Array, "p v"], gamma: Float[ArrayLike, ""]
 ) -> Float[Array, " n"]:
     """The share of the population whose ratio a record's beats by `gamma`, on most of the views."""
@@ -167,20 +169,36 @@ def _dominated(
     return jax.lax.map(vote, ratios, batch_size=32)
 
 
+class Ratios(NamedTuple):
+    """RMIA's log ratios."""
+
+    records: Float[Array, "n v"]
+    population: Float[Array, "p v"]
+
+
+@jax.jit
+def offline_ratios(signals: Signals, a: float) -> Ratios:
+    target, shadows, in_mask, population, population_shadows = _with_views(signals)
+    own = offline_log_ratio(target, _mean_margin(shadows, in_mask), a)
+    return Ratios(own, population_log_ratios(population, population_shadows, a))
+
+
+@jax.jit
+def online_ratios(signals: Signals) -> Ratios:
+    target, shadows, in_mask, population, population_shadows = _with_views(signals)
+    (inside,) = _sums(lambda is_in: (is_in,), in_mask)
+    weights = 1 / inside, 1 / (len(shadows) - inside)
+    own = log_sigmoid(target) - log_sigmoid(_mean_margin(shadows, in_mask, weights))
+    return Ratios(own, log_sigmoid(population) - log_sigmoid(_mean_margin(population_shadows)))
+
+
 @jax.jit
 def rmia(signals: Signals, a: float = 0.3, gamma: float = 1.0) -> Float[Array, " n"]:
     """Offline RMIA (Zarifzadeh et al. 2024), from each record's OUT shadows."""
-    target, shadows, in_mask, population, population_shadows = _with_views(signals)
-    own = offline_log_ratio(target, _mean_margin(shadows, in_mask), a)
-    return _dominated(own, population_log_ratios(population, population_shadows, a), gamma)
+    return dominated(*offline_ratios(signals, a), gamma)
 
 
 @jax.jit
 def rmia_online(signals: Signals, gamma: float = 1.0) -> Float[Array, " n"]:
     """Online RMIA: the reference probability is the mean of the IN and the OUT means."""
-    target, shadows, in_mask, population, population_shadows = _with_views(signals)
-    (inside,) = _sums(lambda is_in: (is_in,), in_mask)
-    weights = 1 / inside, 1 / (len(shadows) - inside)
-    own = log_sigmoid(target) - log_sigmoid(_mean_margin(shadows, in_mask, weights))
-    others = log_sigmoid(population) - log_sigmoid(_mean_margin(population_shadows))
-    return _dominated(own, others, gamma)
+    return dominated(*online_ratios(signals), gamma)

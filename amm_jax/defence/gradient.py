@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 
@@ -10,6 +11,7 @@ def mfd_threshold(member_log_norms: Float[ArrayLike, " n"], false_alarms: float)
     return float(jnp.quantile(jnp.asarray(member_log_norms), false_alarms))
 
 
+@jax.jit
 def log_weight(log_norms: Float[ArrayLike, "*n"], lam: Float[ArrayLike, ""]) -> Float[Array, "*n"]:
     """log tanh(lam * norm), exact where the norm underflows and where tanh rounds to 1."""
     log_x = log_norms + jnp.log(lam)
@@ -20,11 +22,10 @@ def log_weight(log_norms: Float[ArrayLike, "*n"], lam: Float[ArrayLike, ""]) -> 
     return jnp.where(log_x < -10, log_x, exact)
 
 
-@jax.jit
 def ar_mia(
     log_strength: Float[ArrayLike, " n"],
     log_norms: Float[ArrayLike, " n"],
     lam: Float[ArrayLike, ""],
-) -> Float[Array, " n"]:
-    """The log of tanh(lam * norm) * S, for an attack's score S in [0, 1]."""
-    return log_weight(log_norms, lam) + log_strength
+) -> Float[np.ndarray, " n"]:
+    """The log of tanh(lam * norm) * S, for a score S in [0, 1], in float64 to keep S's order."""
+    return np.asarray(log_weight(log_norms, lam), float) + np.asarray(log_strength, float)

@@ -29,6 +29,6 @@ def profile_members(
     xp = margins.__array_namespace__()  # JAX's, inside a caller's jit
     return MemberProfile(
         xp.quantile(margins[:, 0], _QUANTILES).astype(np.float32),
-        xp.quantile(margins[:1000, 1:].mean(1), _QUANTILES).astype(np.float32),
+        xp.quantile(margins[:, 1:].mean(1), _QUANTILES).astype(np.float32),
         xp.median(log_norms),
     )

@@ -13,13 +13,14 @@ from amm_jax.attacks import scores as formulas
 from amm_jax.errors import InputError
 from amm_jax.forgery import aware
 from amm_jax.measurements import Measured, Measurement
-from amm_jax.scores.score import Examples, Score, StandIn, Surrogate
+from amm_jax.scores.score import Examples, Score, StandIn, Surrogate, Values
 from amm_jax.signals import Signals
 from amm_jax.views import draw_moves
 
 QUERIES = "queries"  # the measurement that these attacks read: the image, and any views after it
 DEFAULT_A = 0.3
 _A_GRID = np.linspace(0, 1, 11).round(1).tolist()
+_TIE_WIDTH = 1e-7  # less than a step of the largest population
 _KNOTS = np.linspace(0, 1, 34)[1:-1]
 
 
@@ -53,12 +54,19 @@ def _pooled_spreads(examples: Examples) -> Parameters:
     return Parameters(spreads=jax.device_get(formulas.pooled_spreads(signals)))
 
 
+def _untied(ratios: formulas.Ratios, gamma: float) -> Float[np.ndarray, " n"]:
+    """RMIA's share, with ties in the order of the ratios: all that beat the population tie at 1."""
+    share = np.asarray(formulas.dominated(*ratios, gamma), float)
+    order = np.arcsinh(1e12 * np.asarray(ratios.records, float).mean(1)) / 100 + 0.5  # in (0, 1)
+    return share * (1 - _TIE_WIDTH) + order * _TIE_WIDTH
+
+
 def _best_a(stand_in: StandIn, gamma: float) -> float:
     both = measurements.concatenate([stand_in.members, stand_in.honest])
     signals = jax.device_put(signals_of(both, stand_in.population))
 
     def auc(a: float) -> float:
-        scores = np.asarray(formulas.rmia(signals, a, gamma))
+        scores = _untied(formulas.offline_ratios(signals, a), gamma)
         return metrics.auc(*np.split(scores, [stand_in.members.size]))
 
     return max(_A_GRID, key=auc)
@@ -84,8 +92,8 @@ def _surrogate(family: str, exact: bool = True) -> Surrogate:
     return Surrogate(family, aim, exact)
 
 
-def _log_share(share: Float[Array, " n"]) -> Float[Array, " n"]:
-    return jnp.log(jnp.maximum(share, 1e-30))
+def _log_share(share: Values) -> Values:
+    return np.log(np.maximum(share, 1e-30))
 
 
 def _attack(
@@ -94,7 +102,7 @@ def _attack(
     queries: Measurement,
     formula: Callable[[Signals, Parameters], Any],
     fit: Callable[[Examples], Parameters] = lambda _: Parameters(),
-    log_strength: Callable[[Any], Array] = jax.nn.log_sigmoid,
+    log_strength: Callable[[Any], Values] = jax.nn.log_sigmoid,
     **traits: Any,
 ) -> Score:
     def apply(parameters: Parameters, records: Measured, population: Measured) -> Any:
@@ -149,7 +157,7 @@ def published(queries: Measurement, a: float | None = None, gamma: float = 1.0) 
             "rmia",
             "RMIA",
             queries,
-            lambda s, p: formulas.rmia(s, p.a, gamma),
+            lambda s, p: _untied(formulas.offline_ratios(s, p.a), gamma),
             fit_a,
             _log_share,
             surrogate=_surrogate("ratio"),
@@ -160,7 +168,7 @@ def published(queries: Measurement, a: float | None = None, gamma: float = 1.0) 
             "rmia_online",
             "RMIA online",
             queries,
-            lambda s, _: formulas.rmia_online(s, gamma),
+            lambda s, _: _untied(formulas.online_ratios(s), gamma),
             lambda _: Parameters(DEFAULT_A if a is None else a),
             _log_share,
             surrogate=_surrogate("ratio", exact=False),

@@ -49,7 +49,7 @@ class Hardened(NamedTuple):
 def ar_mia(attack: Score, norm: int, lam: float | None) -> Score:
     """Without `lam`, it takes the best mean of the stand-in's honest and forged AUC."""
 
-    def log_strength(parameters: PyTree, records: Measured, population: Measured) -> Array:
+    def log_strength(parameters: PyTree, records: Measured, population: Measured) -> Values:
         assert attack.log_strength is not None
         return attack.log_strength(attack.apply(parameters, records, population))
 

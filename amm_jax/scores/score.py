@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import ArrayLike, Float, PyTree
 
 from amm_jax.forgery.aware import Aim
 from amm_jax.forgery.forger import Forger
@@ -53,7 +53,7 @@ class Score:
     fit: Callable[[Examples], PyTree] | None = None
     surrogate: Surrogate | None = None
     # The log of an increasing map into [0, 1], which AR-MIA weights. None if it has no such form.
-    log_strength: Callable[[Any], Float[Array, " n"]] | None = None
+    log_strength: Callable[[Any], Values] | None = None
     out_shadows: int = 0  # that each record needs
     in_shadows: int = 0
     population: int = 0  # the records that it needs there

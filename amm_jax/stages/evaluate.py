@@ -69,13 +69,15 @@ def mixed(honest: Trial, forged: Trial) -> Trial:
         name: np.concatenate([values, honest.negatives[name][-count:]])
         for name, values in forged.negatives.items()
     }
-    return Trial(forged.condition._replace(mixed=True), forged.members, negatives)
+    records = np.arange(len(honest.margins))
+    sources = np.concatenate([records[:count], records[-count:]])
+    return Trial(forged.condition._replace(mixed=True), forged.members, negatives, sources=sources)
 
 
 def _row(trial: Trial, score: Score, confident: float) -> Row:
     positives = trial.members[score.name]
     negatives = trial.negatives[score.name]
-    figures = metrics.summarise(positives, negatives)._asdict()
+    figures = metrics.summarise(positives, negatives, trial.sources)._asdict()
     if score.role == "detector" and trial.member_margins is not None and trial.margins is not None:
         sides = positives[trial.member_margins > confident], negatives[trial.margins > confident]
         enough = min(map(len, sides)) >= MIN_GROUP
