@@ -1,15 +1,13 @@
 """Runs the code of the guides as it stands in docs/."""
 
+import importlib
 import json
 import re
 import shlex
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
-import torchvision_like
 from conftest import auc_of
 from PIL import Image
 from typer.testing import CliRunner
@@ -31,28 +29,34 @@ def follow(tmp_path, monkeypatch):
         for language, code in re.findall(
             r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL
         ):
-            if named := re.match(r"# (\w+\.\w+)\n", code):
+            if named := re.match(r"# ([\w-]+\.\w+)\n", code):
                 Path(named[1]).write_text(code)
             elif language == "sh":
                 assert (
                     CliRunner().invoke(app, shlex.split(code)[1:], catch_exceptions=False).exit_code
                     == 0
                 )
-            elif "import torch" not in code or "torch" in sys.modules:
+            else:
                 exec(code, names)
         return json.loads(Path("run/results.json").read_text()), names
 
     return run
 
 
-def test_audit_your_own_model(follow, rng):
-    state, _ = torchvision_like.resnet("resnet18", np.zeros((1, 3, 8, 8)), classes=2)
-    try:
-        import torch
+MY_PROJECT = """
+from torch import nn
 
-        torch.save({name: torch.tensor(value) for name, value in state.items()}, "model.pt")
-    except ImportError:  # the result of the guide's two lines
-        safetensors.numpy.save_file(state, "model.safetensors")
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 4, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(36, 2))
+"""
+
+
+def test_audit_your_own_model(follow, rng):
+    torch = pytest.importorskip("torch")
+    Path("my_project.py").write_text(MY_PROJECT)
+    torch.manual_seed(0)
+    torch.save(importlib.import_module("my_project").Net().state_dict(), "model.pt")
     for i in range(24):
         folder = Path(("members", "non_members")[i % 2], ("cat", "dog")[i // 2 % 2])
         folder.mkdir(parents=True, exist_ok=True)
@@ -60,6 +64,9 @@ def test_audit_your_own_model(follow, rng):
 
     results, names = follow("own-model.md")
     assert auc_of(results, "loss", "mfa") < auc_of(results, "loss")
+    assert auc_of(names["boxed"], "loss") == auc_of(results, "loss")
+    assert len(list(Path("run/checkpoints").glob("shadow-*"))) == 2
+    assert amm_jax.load_config("fine-tuned.toml").train.freeze == ["trunk"]
     assert amm_jax.load_config("shadows.toml").target == amm_jax.load_config("audit.toml").target
     assert names["results"]["models"][0]["test_accuracy"] > 0.9
 

@@ -19,7 +19,7 @@ from amm_jax.stages.source_digest import source_digest
 from amm_jax.stages.user_code import import_named
 
 SHAPE = (8, 8, 3)
-QUIET = {"forge.methods": [], "defence.robust": False, "attacks.names": ["loss", "lira_offline"]}
+QUIET = {"forge.methods": [], "defence.robust": False, "attacks.names": ["loss", "attack_r"]}
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_a_head_on_stored_features_is_the_head_that_the_whole_model_trains(
     expected = pretrained.block[1].running_mean
     np.testing.assert_array_equal(variables["buffers"]["block.1.running_mean"], expected)
 
-    pretrained.conv.bias.data += 1
+    pretrained.conv.weight.data *= -1
     torch.save(pretrained.state_dict(), tmp_path / "pretrained.pt")
     with pytest.raises(InputError, match="other weights"):
         amm_jax.load_model(path, net)
@@ -97,14 +97,15 @@ class TwoNorms(linen.Module):
 def test_frozen_layers_keep_their_weights_and_statistics_and_are_not_stored(tmp_path, data):
     start = amm_jax.init_model(TwoNorms(4), jax.random.key(0), SHAPE)
     checkpoint.save(tmp_path / "start", tensors.flatten(start.variables), {})
-    config = data | {"shadows.count": 2, "train.epochs": 2}
+    config = data | {"shadows.count": 2, "train.epochs": 2, "train.shift": 0}
     config |= {"train.init": tmp_path / "start", "train.freeze": ["fir*"]}
     amm_jax.train_ensemble(config, tmp_path / "run", architecture=TwoNorms, progress=False)
     trained = stored(tmp_path / "run", "target")
     assert {name.split("/")[1] for name in trained} == {"second", "last"}
     assert trained["params/last/bias"].shape == (10,)
     # The first norm did not centre the batch, so the second has seen the pixels' own mean.
-    assert trained["batch_stats/second/mean"].min() > 0.004
+    mean = np.load(data["data.source"])["images"][:80].mean() / 255
+    np.testing.assert_allclose(trained["batch_stats/second/mean"], (1 - 0.99**2) * mean, rtol=0.05)
 
 
 def test_a_built_in_resnet_s_layers_are_frozen_by_pytorch_s_names():
@@ -176,7 +177,7 @@ def test_the_user_s_training_code_is_sharded_stored_and_keyed(tmp_path, data):
         tmp_path / "boxed",
         progress=False,
     )
-    assert auc_of(boxed, "lira_offline") == pytest.approx(auc_of(results, "lira_offline"), abs=0.01)
+    assert auc_of(boxed, "attack_r") == pytest.approx(auc_of(results, "attack_r"), abs=0.01)
     assert {line.partition(":")[0] for line in boxed["left_out"]} >= {"mfd", "transfer"}
 
     code.write_text(OWN_CODE.replace("C=100", "C=10"))
