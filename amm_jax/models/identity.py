@@ -45,10 +45,11 @@ def _settings(network: Network) -> dict[str, object]:
 def model_digest(predict: Predict, input_shape: tuple[int, ...]) -> str:
     """Of a model's program and weights. A black box counts by its answers to fixed images."""
     model = as_pytree(untuned(adopt(predict, input_shape)))
-    weights = tensors.content_digest(tensors.flatten(model))
     architecture = model.architecture if isinstance(model, Model) else None
-    if isinstance(architecture, Network):
-        return digest(type(architecture).__name__, _settings(architecture), weights)
+    if isinstance(model, Model) and isinstance(architecture, Network):
+        variables = tensors.content_digest(tensors.flatten(model.variables))
+        return digest(type(architecture).__name__, _settings(architecture), variables)
+    weights = tensors.content_digest(tensors.flatten(model))
     if isinstance(architecture, Function) and calls_host(model):
         answers = np.asarray(model(jax.device_put(probes(input_shape, _BLACK_BOX_PROBES))))
         return digest(architecture.source, answers, weights)
