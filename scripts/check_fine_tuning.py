@@ -25,6 +25,11 @@ from amm_jax.models.extras import require
 PRETRAINED = "timm/resnet18.a1_in1k"
 MEMBERS, SIZE, BATCH, WEIGHT_DECAY = 500, 64, 50, 0.01
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+LEAKAGE_ONLY = {
+    "attacks.names": ["loss", "lira_online", "lira_offline", "rmia"],
+    "forge.methods": [],
+    "defence": {"robust": False, "lambda": 20, "records": 100},
+}
 Images = Float[np.ndarray, "n h w c"]
 Labels = Int[np.ndarray, " n"]
 
@@ -126,13 +131,13 @@ def main() -> None:
         torch.save(model[1].state_dict(), out / f"{name}.pt")
 
     for path in write_configs(out, name, arguments.shadows):
-        config = amm_jax.load_config(path, {"forge.methods": [], "defence.robust": False})
+        config = amm_jax.load_config(path, LEAKAGE_ONLY)
         began = time.monotonic()
         results = amm_jax.run_audit(config, out / "runs" / path.stem)
         print(f"{path.name}: {time.monotonic() - began:.0f} s", *results["warnings"], sep="\n")
         for row in results["metrics"]:
             if row["score"] in results["attacks"]:
-                print(f"  {row['score']:14} AUC {row['auc']:.3f}")
+                print(f"  {row['score']:14} AUC {row['auc']:.3f}", flush=True)
 
 
 if __name__ == "__main__":
