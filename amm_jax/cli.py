@@ -159,14 +159,15 @@ def verify(
     for verdict, count in found["counts"].items():
         print(f"{count:7d}  {verdict}")
     print(
-        f"\nThe false-positive rate of {100 * fpr:g}% holds for honest non-members and, up to "
-        f"{found['epsilon'] * 255:.3g}/255, for these forgers: "
+        f"\nThe false-positive rate of {100 * fpr:g}% holds for non-members that are honest, "
+        f"{', '.join(found['holds_for'])}; and up to {found['budget']} for these forgers: "
         f"{', '.join(found['holds_against']) or 'none, since the audit ran none'}.\n"
         f"At that rate {found['tpr']:.1%} of true members show evidence, so 'no evidence' does "
         "not mean 'not a member'.\n"
         f"If all {len(found['claims'])} claims were false, up to "
         f"{found['expected_by_chance']:.3g} would be expected to pass. "
-        f"For the batch as a whole use q_value: {found['discoveries']} pass at a false discovery "
+        f"For the batch as a whole use q_value: {found['discoveries']} of "
+        f"{found['distinct_images']} distinct images pass at a false discovery "
         "rate of 5%.\n"
         f"Verdicts: {os.path.join(out, 'verdicts.csv')}"
     )

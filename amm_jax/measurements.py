@@ -63,6 +63,7 @@ def _predictions(
         logits = predict(to_unit(jax.vmap(move, (0, None, None, None))(images, *view, reach)))
         return {
             "margins": jax.vmap(signals.margin)(logits, labels),
+            "predicted": logits.argmax(1),
             "correct": logits.argmax(1) == labels,
         }
 
@@ -73,7 +74,7 @@ def _predictions(
 def predictions(
     name: str, moves: Moves, asked: Asked = "every model", pairs: int | None = None
 ) -> Measurement:
-    """`margins` and `correct`, with a column for each move."""
+    """`margins`, the `predicted` class and whether it is `correct`, with a column for each move."""
     program = Program(f"predictions-{moves.reach}", _predictions, (moves.reach,))
     return Measurement(name, program, moves, asked, pairs)
 

@@ -19,7 +19,7 @@ from amm_jax import metrics
 from amm_jax.config.schema import DEFAULT_FORGERS
 from amm_jax.data import labels, sources
 from amm_jax.data.decoding import Format
-from amm_jax.jobs.verify import EVIDENCE, FORGED
+from amm_jax.stages.claims import EVIDENCE, FORGED
 
 
 def write_claims(run: Path, count: int, folder: Path) -> None:

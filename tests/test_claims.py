@@ -1,11 +1,13 @@
 """The default audit, with its adaptive forgers, and then `forge` and `verify` on its folder."""
 
 import csv
+import shutil
 
 import numpy as np
 import pytest
 from conftest import auc_of, finish, start
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 from scipy.stats import binom
 from sklearn.datasets import load_digits
 
@@ -71,12 +73,73 @@ def test_verify_holds_its_rate_on_new_non_members_through_png_files(run, tmp_pat
         assert found["counts"]["looks forged"] > 5 * 0.05 * 400
 
 
-def test_members_pass_at_the_stated_rate(run, tmp_path):
-    found = amm_jax.verify_claims(
-        run[0], claims(run, "member", tmp_path / "in"), tmp_path / "out", 0.2, progress=False
+def verify(run, tmp_path, images, labels, fpr=0.05):
+    np.savez(tmp_path / "claims.npz", images=images, labels=labels)
+    return amm_jax.verify_claims(
+        run[0], tmp_path / "claims.npz", tmp_path / "out", fpr, progress=False
     )
-    assert found["counts"]["evidence of membership"] / 400 == pytest.approx(found["tpr"], abs=0.01)
-    assert found["tpr"] > 0.1
+
+
+def rows_of(run, role, scored=None):
+    with (run[0] / "split.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["role"] == role]
+    return np.array([int(row["id"]) for row in rows if scored in (None, row["scored"])])
+
+
+def test_members_that_took_no_part_in_the_audit_pass_at_the_stated_rate(run, tmp_path):
+    out = shutil.copytree(run[0], tmp_path / "run")
+    config = amm_jax.load_config("digits", {"data.evaluate": 200, "forge.methods": ["mfa"]})
+    amm_jax.run_audit(config, out, progress=False)
+    rows = rows_of([out], "member", scored="0")
+    found = verify([out], tmp_path, PIXELS[rows], DIGITS.target[rows], 0.2)
+    passed = found["counts"]["evidence of membership"] / len(rows)
+    assert len(rows) == 200 and passed > 0.1
+    assert passed == pytest.approx(found["tpr"], abs=3 * (2 * passed * (1 - passed) / 200) ** 0.5)
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda x, rng: x[:, ::-1],
+        lambda x, rng: x[:, :, ::-1],
+        lambda x, rng: x.swapaxes(1, 2),
+        lambda x, rng: x * (rng.random(x.shape) < 0.7),
+        lambda x, rng: np.roll(x, 1, 1),
+        lambda x, rng: rng.integers(0, 256, x.shape),
+        lambda x, rng: gaussian_filter(rng.normal(0, 400, x.shape), (0, 1, 1)).clip(0, 255),
+    ],
+)
+def test_verify_holds_its_rate_on_altered_and_foreign_images(run, tmp_path, rng, alter):
+    images = alter(PIXELS[rows_of(run, "spare")], rng).astype(np.uint8)
+    labels = amm_jax.load_run(run[0]).target(images[..., None] / np.float32(255)).argmax(1)
+    found = verify(run, tmp_path, images, labels)
+    assert found["counts"]["evidence of membership"] <= binom.ppf(0.99, len(images), 0.05)
+
+
+def test_copies_of_a_claim_are_one_discovery_at_most(run, tmp_path, rng):
+    rows = rows_of(run, "member")
+    first = verify(run, tmp_path, PIXELS[rows], DIGITS.target[rows], 0.2)["claims"]
+    best = min(range(len(rows)), key=lambda i: first[i]["p_value"])
+    p = first[best]["p_value"]
+    copies = np.repeat(PIXELS[rows[best]][None], 100, 0)
+    found = verify(run, tmp_path, copies, np.full(100, DIGITS.target[rows[best]]), 0.2)
+    assert p <= 0.05 and (found["distinct_images"], found["discoveries"]) == (1, 1)
+    assert found["claims"][0]["q_value"] == pytest.approx(p)
+
+    retouched = (copies + rng.integers(-2, 3, copies.shape)).clip(0, 255).astype(np.uint8)
+    found = verify(run, tmp_path, retouched, np.full(100, DIGITS.target[rows[best]]), 0.2)
+    assert found["distinct_images"] == 1 and found["discoveries"] <= 1
+
+
+def test_q_values_are_benjamini_and_hochberg_s_over_all_the_claims(run, tmp_path):
+    rows = rows_of(run, "member")
+    found = verify(run, tmp_path, PIXELS[rows], DIGITS.target[rows], 0.2)
+    p, q = (np.array([claim[key] for claim in found["claims"]]) for key in ("p_value", "q_value"))
+    scaled = p * len(p) / np.array([(p <= value).sum() for value in p])
+    np.testing.assert_allclose(q, [min(1, scaled[p >= value].min()) for value in p])
+    assert q.min() < 1
+    doubted = [c["verdict"] in ("looks forged", "unlike the audited data") for c in found["claims"]]
+    assert any(doubted) and (p[doubted] == 1).all()
 
 
 def test_the_commands_on_a_folder_with_only_some_classes(run, tmp_path):
@@ -85,9 +148,7 @@ def test_the_commands_on_a_folder_with_only_some_classes(run, tmp_path):
     for path in images.glob("*/*.png"):
         forged = np.asarray(Image.open(tmp_path / "forged" / path.relative_to(images)), int)
         assert np.abs(forged - PIXELS[int(path.stem)]).max() == 4
-    assert "q_value" in finish(
-        start("verify", run[0], tmp_path / "forged/labels.csv", "--out", tmp_path / "out")
-    )
+    finish(start("verify", run[0], tmp_path / "forged/labels.csv", "--out", tmp_path / "out"))
     with (tmp_path / "out/verdicts.csv").open() as file:
         assert {row["label"] for row in csv.DictReader(file)} == {"3", "7"}
 

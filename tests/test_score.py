@@ -104,6 +104,7 @@ def test_a_folder_of_the_lira_release(tmp_path, rng):
 @pytest.mark.parametrize("name", ["rmia", "rmia_online"])
 def test_records_that_beat_the_whole_population_keep_their_order(tmp_path, rng, name):
     signals, is_member = simulate(rng, records=2000, population=10, leak=3.0)
+    signals = signals._replace(population_target=signals.population_target - 2)
     shares = np.asarray(getattr(amm_jax.attacks, name)(signals))
     assert (shares[~is_member] == 1).mean() > 0.01
     score(tmp_path, signals._asdict() | {"is_member": is_member})

@@ -80,5 +80,9 @@ def probe(
         value, slope = jax.value_and_grad(moved_margin)(image, *question)
         return value, slope, moved_margin(image - detail[-1], *question)
 
-    target, slopes, denoised = map(still_and_moved, jax.lax.map(ask, moves))
-    return {"target": target, "denoised": denoised, "imprint": imprint(detail, slopes)}
+    views, slopes, denoised = jax.lax.map(ask, moves)
+    return {
+        "views": views,
+        "denoised": still_and_moved(denoised),
+        "imprint": imprint(detail, still_and_moved(slopes)),
+    }

@@ -1,6 +1,7 @@
 """The main job: load, plan and train; report the leakage; then forge, defend and report again."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,14 +15,17 @@ from amm_jax.results import Results
 from amm_jax.runtime.folder import AUDIT_FILES, CONFIG, Location, RunFolder
 from amm_jax.runtime.job import claimed
 from amm_jax.runtime.runner import Runner
+from amm_jax.scores.robust import ROBUST
 from amm_jax.scores.score import Examples, Fitted, needs_of
 from amm_jax.signals import Predict
 from amm_jax.stages import calibrate, checks, describe, evaluate, forge, publish, stored
 from amm_jax.stages.diagnose import Diagnosis, diagnose
-from amm_jax.stages.load import Inputs, load
+from amm_jax.stages.load import Inputs, load, read_data
 from amm_jax.stages.measure import honest_examples, measure
 from amm_jax.stages.plan import Means, Plan, make_plan
 from amm_jax.stages.queries import Sample
+from amm_jax.stages.screen import Examiner, Screen
+from amm_jax.stages.setup_checks import check_target
 from amm_jax.stages.train import Ensemble, Training, orders
 from amm_jax.stages.user_code import UserCode
 
@@ -30,6 +34,12 @@ def audit(config: Config, code: UserCode, folder: RunFolder, progress: Progress)
     code = code.with_config(config)
     inputs = load(config, code, folder, progress)
     plan = make_plan(config, code, Means.of(inputs))
+    if inputs.target is not None:
+        read = functools.partial(read_data, config.data)
+        accuracy = check_target(inputs.target, inputs.data, inputs.split, inputs.reading, read)
+        progress.say(
+            "The target is right on {:.1%} of members, {:.1%} of others.".format(*accuracy)
+        )
     training = Training(config, code, inputs, folder, progress)
     models = training.ensemble(orders(inputs, plan))
     runner = Runner(folder, progress, inputs.data.input_shape, models.target, config.run.batch_size)
@@ -40,7 +50,7 @@ def audit(config: Config, code: UserCode, folder: RunFolder, progress: Progress)
     examples = steps.calibrate(attacks, {})
     checked = checks.check(inputs.data, inputs.split, models, sample, examples.records)
     trials = evaluate.trials(attacks.scores, examples, sample, [])
-    steps.store(stored.Forgers(), trials)
+    steps.store(stored.ForClaims(), trials)
     leakage = steps.report(attacks, examples, trials, checked, Diagnosis(), Pictures()).leakage
     progress.say(f"How much does the model leak? {leakage.verdict}. {leakage.reason}")
 
@@ -53,7 +63,8 @@ def audit(config: Config, code: UserCode, folder: RunFolder, progress: Progress)
     attempts = forge.attempts(config, plan.forgers, aims, sample)
     forgeries = forging.forge_and_measure(attempts, needs_of(plan.scores), config.forge.steps)
     trials = evaluate.trials(plan.scores, examples, sample, forgeries)
-    steps.store(stored.Forgers(members, aims, plan.secret), trials)
+    screen = steps.screen(plan, examples)
+    steps.store(stored.ForClaims(members, aims, plan.secret, screen), trials)
     trials = steps.by_the_paper_s_protocol(plan, examples, forgeries, trials)
     diagnosis, pictures = diagnose(forging, sample, forgeries, trials, inputs.data.public)
     return steps.report(plan, examples, trials, checked, diagnosis, pictures)
@@ -81,6 +92,15 @@ class _Steps:
             rehearsal = calibrate.Rehearsal.of(self.models, self.inputs.data, population, count)
         examples = examples._replace(fitted=fitted)
         return calibrate.calibrate(self.runner, self.config, plan.scores, rehearsal, examples)
+
+    def screen(self, plan: Plan, examples: Examples) -> Screen | None:
+        if plan.secret is None:
+            return None
+        references = self.config.defence.references
+        examiner = Examiner(
+            self.runner, self.models, examples.fitted[ROBUST], plan.secret, references
+        )
+        return examiner.prepare(self.inputs.data, self.inputs.split, self.sample.side("members"))
 
     def by_the_paper_s_protocol(
         self, plan: Plan, examples: Examples, forgeries: list[forge.Forged], trials: list[Trial]
@@ -110,9 +130,9 @@ class _Steps:
             plan.scores, again, self.sample, [forged._replace(measured=measured)]
         )
 
-    def store(self, forgers: stored.Forgers, trials: list[Trial]) -> None:
-        header = stored.header(self.config, self.code, self.inputs, self.models)
-        stored.write(self.folder, header, self.inputs.data, self.models, forgers, trials)
+    def store(self, for_claims: stored.ForClaims, trials: list[Trial]) -> None:
+        header = stored.header(self.config, self.code, self.inputs, self.models, self.runner)
+        stored.write(self.folder, header, self.inputs.data, self.models, for_claims, trials)
         self.folder.write(CONFIG, to_toml(self.config))
 
     def report(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -74,6 +75,12 @@ class CNN(Network):
         return relu(self.dense(x, 128))
 
 
+class Stem(NamedTuple):
+    kernel: int
+    stride: int
+    pools: bool
+
+
 class ResNet(Network):
     """torchvision's ResNet (He et al. 2016), with its layer names."""
 
@@ -83,15 +90,16 @@ class ResNet(Network):
 
     @property
     def keeps_resolution(self) -> bool:
-        return self.small_stem
+        return self.stem.stride == 1
+
+    @property
+    def stem(self) -> Stem:
+        return Stem(3, 1, False) if self.small_stem else Stem(7, 2, True)
 
     def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
-        x = _spatial_first(x)
-        if self.small_stem:
-            x = self.conv("conv1", 64)(x, train)
-        else:
-            x = max_pool(self.conv("conv1", 64, kernel=7, stride=2)(x, train))
-        x = relu(x)  # it commutes with the pooling, after which the map is a quarter the size
+        x = self.conv("conv1", 64, self.stem.kernel, self.stem.stride)(_spatial_first(x), train)
+        # The ReLU commutes with the pooling, after which the map is a quarter the size.
+        x = relu(max_pool(x) if self.stem.pools else x)
         for stage, count in enumerate(self.blocks):
             for block in range(count):
                 stride = 2 if stage and not block else 1
@@ -109,6 +117,16 @@ class ResNet(Network):
         if stride > 1 or x.shape != y.shape:
             x = self.conv(f"{name}.downsample", y.shape[-1], 1, stride)(x, train)
         return relu(x + y)
+
+
+class OtherStemResNet(ResNet):
+    """With only a part of its stem changed for small images. The weights do not show that."""
+
+    own_stem: Stem = Stem(3, 1, True)
+
+    @property
+    def stem(self) -> Stem:
+        return self.own_stem
 
 
 class WideResNet(Network):
@@ -160,6 +178,9 @@ NETWORKS: dict[str, Callable[..., Network]] = {
     "cnn": CNN,
     "resnet18": ResNet,
     "resnet18_3x3": functools.partial(ResNet, small_stem=True),
+    "resnet18_3x3_pool": functools.partial(OtherStemResNet, own_stem=Stem(3, 1, True)),
+    "resnet18_3x3_stride2_pool": functools.partial(OtherStemResNet, own_stem=Stem(3, 2, True)),
+    "resnet18_no_pool": functools.partial(OtherStemResNet, own_stem=Stem(7, 2, False)),
     "resnet34": functools.partial(ResNet, blocks=(3, 4, 6, 3)),
     "resnet50": functools.partial(ResNet, blocks=(3, 4, 6, 3), bottleneck=True),
     "wrn28_2": WideResNet,
@@ -171,3 +192,19 @@ def network(name: str, num_classes: int, **options: object) -> Network:
     if name not in NETWORKS:
         raise InputError(f"There is no model {name!r}. Choose from {', '.join(NETWORKS)}.")
     return NETWORKS[name](num_classes=num_classes, **options)
+
+
+def other_stems(architecture: object) -> dict[str, Network]:
+    """The other built-in networks that a ResNet's PyTorch weights fit just as well."""
+    if not isinstance(architecture, ResNet) or architecture.trim:
+        return {}
+    own = architecture
+    options = {"mean": own.mean, "std": own.std, "trim": False}
+    return {
+        name: other
+        for name in NETWORKS
+        if isinstance(other := network(name, own.num_classes, **options), ResNet)
+        and (other.blocks, other.bottleneck) == (own.blocks, own.bottleneck)
+        and other.stem.kernel == own.stem.kernel
+        and other.stem != own.stem
+    }

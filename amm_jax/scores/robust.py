@@ -4,7 +4,8 @@ import functools
 from typing import Any
 
 import jax
-from jaxtyping import Array, Int
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 from amm_jax import measurements
 from amm_jax.defence import probes, robust
@@ -36,7 +37,20 @@ def needs(secret: Moves, references: int) -> tuple[Measurement, ...]:
 
 def answers(records: Measured) -> probes.Answers:
     out: Any = records.shadows["secret views"]["margins"].mean(0)
-    return probes.Answers(reference=probes.still_and_moved(out.T).T, **records.target["probes"])
+    own: Any = records.target["probes"]
+    target, reference = (probes.still_and_moved(margins.T).T for margins in (own["views"], out))
+    return probes.Answers(target, reference, own["denoised"], own["imprint"])
+
+
+def strength(parameters: robust.Parameters, records: Measured) -> Float[np.ndarray, " n"]:
+    """How surely the target knows a record that the shadows do not.
+
+    A model is sure of a member under every view, and seldom so of a mistake of its own.
+    """
+    views = slice(1, None) if parameters.moved else slice(1)
+    own = records.target["probes"]["views"][:, views]
+    others = records.shadows["secret views"]["margins"][..., views].mean(2)
+    return own.mean(1) - (others.mean(0) + others.std(0) + own.std(1)) / 2
 
 
 def _fit(seed: int, gradients: bool, examples: Examples) -> robust.Parameters:

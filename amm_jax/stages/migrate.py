@@ -5,18 +5,21 @@ from typing import Any
 import numpy as np
 
 from amm_jax.data import labels
-from amm_jax.data.split import Split
+from amm_jax.data.dataset import Dataset
+from amm_jax.data.split import Split, make_split
 from amm_jax.errors import InputError
 from amm_jax.report.findings import Records
 from amm_jax.results import Setting
 from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.scores import attacks
+from amm_jax.scores.robust import IMPRINT
 from amm_jax.signals import Signals
 from amm_jax.stages import verdict
 from amm_jax.stages.load import read_data
 from amm_jax.stages.measure import measure
 from amm_jax.stages.queries import Queries
-from amm_jax.stages.stored import Entry, FinishedAudit
+from amm_jax.stages.screen import Examiner, Screen
+from amm_jax.stages.stored import Entry, FinishedAudit, require_same
 
 _AGAIN = "Run the audit again in this folder, which reuses its models."
 
@@ -43,18 +46,35 @@ def shadows(audit: FinishedAudit, count: int) -> list[Entry]:
     return entries
 
 
+def _data(audit: FinishedAudit, lacking: str) -> tuple[Dataset, Split]:
+    config = audit.config
+    problem = f"This run kept no {lacking}, and its data is gone or has changed. {_AGAIN}"
+    try:
+        data = read_data(config.data, audit.reading)
+        data = labels.resolve(data, audit.header.classes, len(audit.header.classes))
+        split = make_split(data, config.seed, config.data.train_size, config.data.population)
+    except InputError as error:
+        raise InputError(f"{problem} ({error})") from error
+    first = audit.stored.trained_on.get("shadow-000", split.shadow(0))
+    same_images = np.array_equal(data.fingerprints, audit.stored.fingerprints)
+    if not same_images or not np.array_equal(first, split.shadow(0)):
+        raise InputError(problem)
+    return data, split
+
+
+def screen(audit: FinishedAudit, examiner: Examiner) -> Screen:
+    """Prepared now, on the run's data."""
+    data, split = _data(audit, "examples of relabelled and altered claims")
+    then = audit.stored.of_members()[IMPRINT]
+    found = examiner.prepare(data, split, Queries.of(data, split.members[: len(then)]))
+    require_same(then[: len(found.members.imprint)], found.members.imprint)
+    return found
+
+
 def signals(audit: FinishedAudit, setting: Setting, records: Records) -> Signals:
     """Measured again, on the run's data."""
     config = audit.config
-    data = read_data(config.data, audit.reading)
-    if not np.array_equal(data.fingerprints, audit.stored.fingerprints):
-        raise InputError(f"This run kept no signals, and its data has changed. {_AGAIN}")
-    data = labels.resolve(data, audit.header.classes, len(audit.header.classes))
-    lines = (audit.folder.path / "split.csv").read_text().splitlines()[1:]
-    roles = np.array([line.rsplit(",", 2)[1] for line in lines])
-    parts = ("member", "non-member", "population", "spare", "repeat")
-    split = Split(config.seed, *(np.flatnonzero(roles == role) for role in parts))  # type: ignore[arg-type]
-
+    data, split = _data(audit, "signals")
     models, runner = audit.open_models()
     entries = enumerate(shadows(audit, setting.shadows))
     models = models._replace(shadows=[audit.model(entry, split.shadow(k)) for k, entry in entries])

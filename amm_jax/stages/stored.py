@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pydantic
 from jaxtyping import Int, Shaped
+from numpy.typing import ArrayLike
 
 from amm_jax.config import Config, load_config
 from amm_jax.config.schema import Data
@@ -25,8 +26,10 @@ from amm_jax.runtime import archive
 from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import CALIBRATION, Location, RunFolder
 from amm_jax.runtime.runner import ModelHandle, Runner
+from amm_jax.scores import attacks
 from amm_jax.scores.robust import IMPRINT, ROBUST
 from amm_jax.stages.load import Inputs, read_data
+from amm_jax.stages.screen import Screen
 from amm_jax.stages.target import given_target, make_architecture
 from amm_jax.stages.train import Ensemble, stored_model
 from amm_jax.stages.user_code import UserCode
@@ -52,14 +55,16 @@ class Header(pydantic.BaseModel):
     custom_architecture: bool
     target_digest: str | None  # of a given one
     subjects: Models
+    answers: list[float] | None = None  # the target's, to `_fixed_answers`
 
 
-class Forgers(NamedTuple):
-    """What they know of the members and the scores, and the views that they do not know."""
+class ForClaims(NamedTuple):
+    """What forgers know of the members and the scores, and what claims are judged by."""
 
     profile: MemberProfile | None = None
     aims: dict[str, Aim] = {}
     probing: Moves | None = None
+    screen: Screen | None = None
 
 
 class Stored(NamedTuple):
@@ -69,6 +74,7 @@ class Stored(NamedTuple):
     profile: MemberProfile | None = None
     aims: dict[str, Aim] = {}
     probing: Moves | None = None
+    screen: Screen | None = None
     scores: dict[str, Scores] = {}  # of "members", and of each condition's "LABEL EPSILON"
 
     def of_members(self) -> Scores:
@@ -83,7 +89,18 @@ def _entries(models: Sequence[ModelHandle]) -> Any:
     return [(model.name, model.checkpoint, model.content) for model in models]
 
 
-def header(config: Config, code: UserCode, inputs: Inputs, models: Ensemble) -> Header:
+def _fixed_answers(runner: Runner, target: ModelHandle) -> np.ndarray:
+    """Margins on the same few images. Weights may fit an architecture other than their own."""
+    levels = np.arange(8 * np.prod(runner.input_shape), dtype=np.uint64) ** 2 % 251
+    images = levels.astype(np.uint8).reshape(8, *runner.input_shape)
+    need = attacks.queries(1, False, 0)
+    columns = (images, np.arange(8, dtype=np.int32) % 2)
+    return runner.map(need.program, (target, need.moves), columns)["margins"][:, 0]
+
+
+def header(
+    config: Config, code: UserCode, inputs: Inputs, models: Ensemble, runner: Runner
+) -> Header:
     return Header(
         config=config.model_dump(exclude_none=True),
         classes=list(inputs.data.classes),
@@ -92,6 +109,7 @@ def header(config: Config, code: UserCode, inputs: Inputs, models: Ensemble) -> 
         model_name=inputs.model_name,
         custom_architecture=code.architecture is not None,
         target_digest=None if inputs.target is None else models.target.digest,
+        answers=_fixed_answers(runner, models.target).tolist(),
         subjects=Models(
             target=_entries([models.target]),
             references=_entries(models.shadows),
@@ -105,7 +123,7 @@ def write(
     described: Header,
     data: Dataset,
     models: Ensemble,
-    forgers: Forgers,
+    for_claims: ForClaims,
     trials: Sequence[Trial],
 ) -> None:
     sets = {_MEMBERS: trials[0].members}
@@ -117,8 +135,16 @@ def write(
     }
     trained_on = {shadow.name: shadow.trained_on for shadow in models.shadows}
     text: Any = to_json(described.model_dump())
-    stored = Stored(text, data.fingerprints, trained_on, *forgers, scores)
+    stored = Stored(text, data.fingerprints, trained_on, *for_claims, scores)
     folder.write(CALIBRATION, archive.pack(stored))
+
+
+def require_same(then: ArrayLike, now: np.ndarray) -> None:
+    if np.median(np.abs(now - then)) > 1e-3 * np.abs(then).mean() + 1e-4:
+        raise InputError(
+            "The target does not answer as it did in the audit, so the calibration does not hold. "
+            "Give the same model and architecture, or run the audit again."
+        )
 
 
 class FinishedAudit:
@@ -172,9 +198,10 @@ class FinishedAudit:
         shadows, own = (list(map(self.model, e)) for e in (entries.references, entries.forgers))
         models = Ensemble(self.model(entries.target[0]), shadows, own)
         batch_size = self.config.run.batch_size
-        return models, Runner(
-            None, self.progress, self.header.input_shape, models.target, batch_size
-        )
+        runner = Runner(None, self.progress, self.header.input_shape, models.target, batch_size)
+        if self.header.answers is not None:
+            require_same(self.header.answers, _fixed_answers(runner, models.target))
+        return models, runner
 
     def read(self, images: Location) -> Dataset:
         """Labelled images, read as the audit's data was, with the run's class numbers."""
