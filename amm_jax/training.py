@@ -10,8 +10,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, UInt8, UInt32
 
+from amm_jax.models import tensors
+from amm_jax.models.architecture import Architecture, Variables, init_variables
 from amm_jax.models.conv import kept
-from amm_jax.models.model import Architecture, Variables, apply_training, init_variables
+from amm_jax.models.tuning import apply_training_tuned
 from amm_jax.views import flip_and_shift, to_unit
 
 
@@ -43,6 +45,16 @@ class Recipe:
         )
 
 
+def cross_entropy(
+    logits: Float[Array, "b classes"], labels: Int[Array, " b"] | Float[Array, "b classes"]
+) -> Float[Array, " b"]:
+    """Against a class for each row, or against a probability for each class."""
+    logits = logits.astype(jnp.float32)
+    if labels.ndim == 1:
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return optax.softmax_cross_entropy(logits, labels)
+
+
 class State(NamedTuple):
     variables: Variables
     optimizer: PyTree
@@ -57,18 +69,30 @@ class Trainer:
     recipe: Recipe
     input_shape: tuple[int, ...]
     steps_per_epoch: int
+    frozen: frozenset[str] = frozenset()  # the full names of the variables that stay as they are
 
     @property
     def steps(self) -> int:
         return self.recipe.epochs * self.steps_per_epoch
 
+    def trained(self, variables: Variables) -> PyTree:
+        """The parameters, with None in place of those that are frozen."""
+        return tensors.without(variables, self.frozen)["params"]
+
+    def _with_trained(self, variables: Variables, params: PyTree) -> Variables:
+        return tensors.overlay(variables, tensors.by_name({"params": params}))
+
     def init(self, seed: UInt32[ArrayLike, ""]) -> State:
         variables = init_variables(
             self.architecture, jax.random.split(jax.random.key(seed))[0], self.input_shape
         )
+        return self.start(variables)
+
+    def start(self, variables: Variables) -> State:
+        """The state before the first step, from given weights."""
         return State(
             variables,
-            self.recipe.transformation(self.steps).init(variables["params"]),
+            self.recipe.transformation(self.steps).init(self.trained(variables)),
             jnp.zeros(()),
         )
 
@@ -89,7 +113,7 @@ class Trainer:
         state: State,
         key: PRNGKeyArray,
         images: UInt8[Array, "b h w c"],
-        labels: Int[Array, " b"],
+        labels: Int[Array, " b"] | Float[Array, "b classes"],
     ) -> State:
         view_key, dropout_key = jax.random.split(key)
         x = kept(
@@ -97,22 +121,22 @@ class Trainer:
         )
 
         def loss(params: PyTree) -> tuple[Array, Variables]:
-            variables = {**state.variables, "params": params}
-            logits, changed = apply_training(self.architecture, variables, x, dropout_key)
-            return optax.softmax_cross_entropy_with_integer_labels(
-                logits.astype(jnp.float32), labels
-            ).mean(), changed
+            variables = self._with_trained(state.variables, params)
+            logits, changed = apply_training_tuned(
+                self.architecture, variables, x, dropout_key, self.frozen
+            )
+            return cross_entropy(logits, labels).mean(), changed
 
-        params = state.variables["params"]
+        params = self.trained(state.variables)
         (value, changed), gradients = jax.value_and_grad(loss, has_aux=True)(params)
         updates, optimizer = self.recipe.transformation(self.steps).update(
             gradients, state.optimizer, params
         )
-        return State(
-            {**state.variables, **changed, "params": optax.apply_updates(params, updates)},
-            optimizer,
-            value,
+        variables = tensors.overlay(
+            state.variables, tensors.by_name(tensors.without(changed, self.frozen))
         )
+        variables = self._with_trained(variables, optax.apply_updates(params, updates))
+        return State(variables, optimizer, value)
 
     def run(
         self,
@@ -122,7 +146,7 @@ class Trainer:
         count: Int[Array, ""],
         batches: Int[Array, "steps batch"],
         images: UInt8[Array, "n h w c"],
-        labels: Int[Array, " n"],
+        labels: Int[Array, " n"] | Float[Array, "n classes"],
     ) -> State:
         """Steps `start` to `start + count`, on the first `count` of `batches`."""
         key = jax.random.split(jax.random.key(seed))[1]

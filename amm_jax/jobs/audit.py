@@ -17,7 +17,6 @@ from amm_jax.runtime.job import claimed
 from amm_jax.runtime.runner import Runner
 from amm_jax.scores.robust import ROBUST
 from amm_jax.scores.score import Examples, Fitted, needs_of
-from amm_jax.signals import Predict
 from amm_jax.stages import calibrate, checks, describe, evaluate, forge, publish, stored
 from amm_jax.stages.diagnose import Diagnosis, diagnose
 from amm_jax.stages.load import Inputs, load, read_data
@@ -41,6 +40,8 @@ def audit(config: Config, code: UserCode, folder: RunFolder, progress: Progress)
             "The target is right on {:.1%} of members, {:.1%} of others.".format(*accuracy)
         )
     training = Training(config, code, inputs, folder, progress)
+    inputs = training.examined(orders(inputs, plan))
+    plan = make_plan(config, code, Means.of(inputs))
     models = training.ensemble(orders(inputs, plan))
     runner = Runner(folder, progress, inputs.data.input_shape, models.target, config.run.batch_size)
     sample = Sample.of(inputs.data, inputs.split, config.data.evaluate)
@@ -131,7 +132,7 @@ class _Steps:
         )
 
     def store(self, for_claims: stored.ForClaims, trials: list[Trial]) -> None:
-        header = stored.header(self.config, self.code, self.inputs, self.models, self.runner)
+        header = stored.header(self.config, self.code, self.inputs, self.models)
         stored.write(self.folder, header, self.inputs.data, self.models, for_claims, trials)
         self.folder.write(CONFIG, to_toml(self.config))
 
@@ -175,7 +176,7 @@ def run_audit(
     config: ConfigSource = "digits",
     out: Location = "runs/audit",
     *,
-    target: Predict | None = None,
+    target: Any = None,
     architecture: Any = None,
     optimizer: Any = None,
     attacks: Mapping[str, Callable[..., Any]] | None = None,

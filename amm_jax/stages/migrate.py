@@ -19,7 +19,7 @@ from amm_jax.stages.load import read_data
 from amm_jax.stages.measure import measure
 from amm_jax.stages.queries import Queries
 from amm_jax.stages.screen import Examiner, Screen
-from amm_jax.stages.stored import Entry, FinishedAudit, require_same
+from amm_jax.stages.stored import Entry, FinishedAudit
 
 _AGAIN = "Run the audit again in this folder, which reuses its models."
 
@@ -67,7 +67,12 @@ def screen(audit: FinishedAudit, examiner: Examiner) -> Screen:
     data, split = _data(audit, "examples of relabelled and altered claims")
     then = audit.stored.of_members()[IMPRINT]
     found = examiner.prepare(data, split, Queries.of(data, split.members[: len(then)]))
-    require_same(then[: len(found.members.imprint)], found.members.imprint)
+    now = found.members.imprint
+    if np.median(np.abs(now - then[: len(now)])) > 0.01 * np.std(then):
+        raise InputError(
+            "The target does not answer as it did in the audit, so the calibration does not hold. "
+            "Give the same model and architecture, or run the audit again."
+        )
     return found
 
 
