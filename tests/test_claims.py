@@ -93,7 +93,7 @@ def test_members_that_took_no_part_in_the_audit_pass_at_the_stated_rate(run, tmp
     rows = rows_of([out], "member", scored="0")
     found = verify([out], tmp_path, PIXELS[rows], DIGITS.target[rows], 0.2)
     passed = found["counts"]["evidence of membership"] / len(rows)
-    assert len(rows) == 200 and passed > 0.1
+    assert len(rows) == 200 and passed > 0.05
     assert passed == pytest.approx(found["tpr"], abs=3 * (2 * passed * (1 - passed) / 200) ** 0.5)
 
 

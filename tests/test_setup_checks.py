@@ -120,7 +120,7 @@ def test_a_small_stem_that_keeps_its_pooling(tmp_path, rng):
     path = tmp_path / "model.safetensors"
     safetensors.numpy.save_file(state, path)
     (tmp_path / "config.json").write_text(json.dumps({"mean": [0.5], "std": [0.25]}))
-    images = IMAGES[:, :4, :4]
+    images = IMAGES[:, :6, :6]
     features = amm_jax.load_model(path, "resnet18_3x3_pool").features(
         images[:100] / np.float32(255)
     )

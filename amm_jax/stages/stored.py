@@ -110,7 +110,6 @@ def header(config: Config, code: UserCode, inputs: Inputs, models: Ensemble) -> 
         model_name=inputs.model_name,
         custom_architecture=code.architecture is not None,
         target_digest=None if inputs.target is None else models.target.digest,
-        answers=_fixed_answers(runner, models.target).tolist(),
         subjects=Models(
             target=_entries([models.target]),
             references=_entries(models.shadows),
