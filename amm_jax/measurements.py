@@ -57,6 +57,7 @@ def concatenate(sets: Sequence[Measured]) -> Measured:
 def judged(logits: Float[Array, "b classes"], labels: Int[Array, " b"]) -> dict[str, Array]:
     return {
         "margins": jax.vmap(signals.margin)(logits, labels),
+        "predicted": logits.argmax(1),
         "correct": logits.argmax(1) == labels,
     }
 
@@ -77,7 +78,7 @@ def _predictions(
 def predictions(
     name: str, moves: Moves, asked: Asked = "every model", pairs: int | None = None
 ) -> Measurement:
-    """`margins` and `correct`, with a column for each move."""
+    """`margins`, the `predicted` class and whether it is `correct`, with a column for each move."""
     program = Program(f"predictions-{moves.reach}", _predictions, (moves.reach,))
     return Measurement(name, program, moves, asked, pairs)
 

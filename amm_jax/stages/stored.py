@@ -30,6 +30,7 @@ from amm_jax.runtime.runner import ModelHandle, Runner
 from amm_jax.scores.robust import IMPRINT, ROBUST
 from amm_jax.stages.load import Inputs, making_of, read_data
 from amm_jax.stages.making import Making
+from amm_jax.stages.screen import Screen
 from amm_jax.stages.target import given_target
 from amm_jax.stages.train import Ensemble, Restorer, given_model
 from amm_jax.stages.user_code import UserCode
@@ -60,12 +61,13 @@ class Header(pydantic.BaseModel):
     probe_logits: list[float] | None = None
 
 
-class Forgers(NamedTuple):
-    """What they know of the members and the scores, and the views that they do not know."""
+class ForClaims(NamedTuple):
+    """What forgers know of the members and the scores, and what claims are judged by."""
 
     profile: MemberProfile | None = None
     aims: dict[str, Aim] = {}
     probing: Moves | None = None
+    screen: Screen | None = None
 
 
 class Stored(NamedTuple):
@@ -75,6 +77,7 @@ class Stored(NamedTuple):
     profile: MemberProfile | None = None
     aims: dict[str, Aim] = {}
     probing: Moves | None = None
+    screen: Screen | None = None
     scores: dict[str, Scores] = {}  # of "members", and of each condition's "LABEL EPSILON"
 
     def of_members(self) -> Scores:
@@ -121,7 +124,7 @@ def write(
     described: Header,
     data: Dataset,
     models: Ensemble,
-    forgers: Forgers,
+    for_claims: ForClaims,
     trials: Sequence[Trial],
 ) -> None:
     sets = {_MEMBERS: trials[0].members}
@@ -133,7 +136,7 @@ def write(
     }
     trained_on = {shadow.name: shadow.trained_on for shadow in models.shadows}
     text: Any = to_json(described.model_dump())
-    stored = Stored(text, data.fingerprints, trained_on, *forgers, scores)
+    stored = Stored(text, data.fingerprints, trained_on, *for_claims, scores)
     folder.write(CALIBRATION, archive.pack(stored))
 
 
@@ -212,9 +215,8 @@ class FinishedAudit:
         shadows, own = (list(map(self.model, e)) for e in (entries.references, entries.forgers))
         models = Ensemble(self.model(entries.target[0]), shadows, own)
         batch_size = self.config.run.batch_size
-        return models, Runner(
-            None, self.progress, self.header.input_shape, models.target, batch_size
-        )
+        shape = self.header.input_shape
+        return models, Runner(None, self.progress, shape, models.target, batch_size)
 
     def read(self, images: Location) -> Dataset:
         """Labelled images, read as the audit's data was, with the run's class numbers."""
