@@ -1,3 +1,5 @@
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -38,7 +40,7 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     size=pairs(1, 12),
     kernel=pairs(1, 4),
@@ -50,9 +52,13 @@ def pairs(low, high):
     numbers=st.sampled_from([NHWC, NCHW, ("CWNH", "WOHI", "HCWN")]),
 )
 @example((9, 6), (3, 3), (2, 2), ((0, 1), (0, 1)), (1, 1), (1, 1), (8, 1, 4), NHWC)
-@example((9, 6), (1, 3), (1, 1), ((0, 0), (1, 1)), (1, 1), (1, 1), (8, 2, 3), NCHW)
+@example((9, 6), (1, 3), (1, 1), ((0, 0), (1, 1)), (1, 1), (1, 1), (72, 2, 3), NCHW)
+@example((9, 6), (5, 4), (1, 1), ((2, 2), (1, 1)), (1, 1), (1, 1), (8, 2, 1), NHWC)
 @example((7, 8), (5, 5), (2, 2), ((2, 2), (1, 2)), (1, 1), (1, 1), (1, 4, 1), NCHW)
-@example((2, 2), (7, 7), (1, 1), ((3, 3), (3, 3)), (1, 1), (1, 1), (1, 4, 1), NHWC)
+@example((3, 6), (7, 7), (1, 1), ((3, 3), (3, 3)), (1, 1), (1, 1), (1, 16, 1), NHWC)
+@example((5, 4), (3, 2), (2, 3), ((3, -1), (2, 4)), (2, 2), (3, 2), (1, 3, 2), NHWC)
+@example((7, 6), (3, 2), (1, 2), ((2, 2), (0, 1)), (2, 1), (1, 1), (72, 2, 3), NCHW)
+@example((18, 17), (17, 17), (1, 1), ((0, 0), (0, 1)), (1, 1), (1, 1), (8, 1, 2), NHWC)
 @example((8, 9), (4, 4), (4, 4), ((0, 0), (0, 0)), (1, 1), (1, 1), (3, 1, 4), NCHW)
 @example((5, 5), (1, 1), (2, 2), ((0, 0), (0, 0)), (1, 1), (1, 1), (2, 3, 2), NHWC)
 def test_any_convolution_keeps_its_values_and_gradients(
@@ -61,7 +67,8 @@ def test_any_convolution_keeps_its_values_and_gradients(
     inputs, groups, outputs = channels
     sizes = {"N": 2, "C": inputs * groups, "H": size[0], "W": size[1]}
     taps = {"I": inputs, "O": outputs * groups, "H": kernel[0], "W": kernel[1]}
-    x, w = normal(*map(sizes.get, numbers[0])), normal(*map(taps.get, numbers[1])) / 4
+    x, w = normal(*map(sizes.get, numbers[0])), normal(*map(taps.get, numbers[1]))
+    w /= np.sqrt(inputs * kernel[0] * kernel[1])
 
     def convolve(w, x):
         return lax.conv_general_dilated(x, w, strides, padding, spread, dilation, numbers, groups)
@@ -176,6 +183,32 @@ def test_nested_functions_are_tuned_and_keep_their_own_derivatives(name):
         return with_gradients(function, w, batches[0]), jax.vmap(gradient, (None, 0))(w, batches)
 
     assert_same(derivatives, NESTED[name], normal(3, 3, 8, 8) / 8, normal(2, 1, 2, 3, 8))
+
+
+def test_weights_can_be_mapped_and_differentiated_for_each_example():
+    def derivatives(function, stack, batches):
+        gradient = jax.grad(lambda w, x: jnp.sin(function(w, x)).sum(), (0, 1))
+        each_model = jax.vmap(gradient, (0, None))(stack, batches[0])
+        return each_model, jax.vmap(gradient, (None, 0))(stack[0], batches)
+
+    assert_same(derivatives, layer, normal(2, 3, 3, 8, 8) / 8, normal(2, 1, 2, 3, 8))
+
+
+def test_maps_are_not_transposed_between_layers():
+    def transposes(depth):
+        def function(w, x):
+            for _ in range(depth):
+                y = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NCHW)
+                y = nn.softplus(y - y.mean(1, keepdims=True))
+                x = x + lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2, 2), (1,) * 4, "SAME")
+            return x.sum()
+
+        gradient = jax.grad(lambda x: tuned(function)(normal(8, 8, 3, 3), x[None]))
+        text = jax.jit(jax.vmap(gradient)).lower(normal(3, 8, 5, 6)).as_text()
+        shapes = re.findall(r"stablehlo.transpose.*-> tensor<(.*)xf32>", text)
+        return sum(set("3568") <= set(shape.split("x")) for shape in shapes)
+
+    assert 0 < transposes(1) == transposes(3)
 
 
 def test_what_has_no_tuned_path_stays_native():

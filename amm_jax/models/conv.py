@@ -24,9 +24,11 @@ from amm_jax.models.depthwise import depthwise
 from amm_jax.models.sparse import Sparse
 from amm_jax.models.winograd import algorithm
 
-Method = Literal["native", "pointwise", "patches", "winograd", "depthwise"]
+Method = Literal["native", "pointwise", "patches", "taps", "winograd", "depthwise"]
 # With fewer input channels the products are too thin to pay for the transforms.
 _MIN_CHANNELS = 8
+# All methods but `patches` compile an operation for each tap.
+_MAX_TAPS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,16 +50,22 @@ class Convolution:
         method: Method = "patches"
         if jax.default_backend() != "cpu":
             method = "native"
+        elif rows.trimmed.kernel * columns.trimmed.kernel > _MAX_TAPS:
+            method = "patches" if groups == 1 else "native"
         elif groups == channels > 1:
             method = "depthwise"
         elif rows.is_pointwise and columns.is_pointwise:
             method = "pointwise"
         elif _suits_winograd(rows, columns) and channels // groups >= _MIN_CHANNELS:
             method = "winograd"
+        elif channels >= _MIN_CHANNELS or groups > 1:
+            method = "taps"
         return cls(rows, columns, method, groups)
 
     def prepare(self, kernel: Float[Array, "kh kw cin cout"]) -> Float[Array, "..."]:
-        """What `apply` needs of the kernel's live taps."""
+        """What `apply` needs of the kernel's live taps. The two channel axes stay as they are."""
+        if self.method == "pointwise":
+            return kernel[0, 0]
         if self.method != "winograd":
             return kernel
         taps = np.kron(algorithm(self.rows).taps, algorithm(self.columns).taps)
@@ -74,8 +82,10 @@ class Convolution:
             return depthwise(x, weights, self.rows, self.columns)
         if self.method == "pointwise":
             x = _phase(_phase(x, 0, self.rows.stride), 1, self.columns.stride)
-            y = _mix(x.reshape(-1, x.shape[-1]), weights[0, 0])
+            y = _mix(x.reshape(-1, x.shape[-1]), weights)
             return y.reshape(*x.shape[:3], -1)
+        if self.method == "taps":
+            return _side_by_side(x, weights, self.rows, self.columns)
         if self.method == "patches":
             return _patches(x, weights, self.rows, self.columns)
         return _winograd(x, weights, self.rows, self.columns)
@@ -96,7 +106,8 @@ class Convolution:
 
 def _suits_winograd(*axes: Axis) -> bool:
     plain = all(a.dilation == a.spread == 1 and a.before >= 0 for a in axes)
-    return plain and max(a.kernel for a in axes) == 3
+    overlapping = any(a.kernel > a.stride for a in axes)
+    return plain and overlapping and 3 <= max(a.kernel for a in axes) <= 5
 
 
 @jax.custom_jvp
@@ -164,6 +175,15 @@ def _shifted(x: Array, dim: int, axis: Axis, fill: float = 0) -> list[Array]:
     return [_pad(phases[phase], dim, -start, axis.out, fill) for start, phase in places]
 
 
+def _side_by_side(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
+    """Patches times matrix, with what the taps see joined along each group's channels."""
+    x = _split(kept(x), 3, kernel.shape[2])
+    seen = [tap for row in _shifted(x, 0, rows) for tap in _shifted(row, 1, columns)]
+    patches = kept(jnp.concatenate(seen, -1)).reshape(rows.out * columns.out * x.shape[2], -1)
+    y = _mix(patches, lax.collapse(kernel, 0, 3))
+    return y.reshape(rows.out, columns.out, x.shape[2], -1)
+
+
 def _pad(x: Array, dim: int, before: int, length: int, fill: float = 0) -> Array:
     """`before` fills in front of axis `dim`, then padded or cut to `length`."""
     widths = [(0, 0, 0)] * x.ndim
@@ -198,15 +218,9 @@ def _patches(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
     (batch, channels), width = x.shape[2:], kernel.shape[1]
     x = _flat(_taps(columns), x.transpose(1, 3, 0, 2))
     x = x.reshape(width, columns.out, -1, batch).swapaxes(1, 2)
-    x = _flat(_taps(rows, width * channels), x)
-    taps, groups = len(kernel) * width, channels // kernel.shape[2]
-    if groups == 1:
-        kernel = kernel.reshape(taps * channels, -1)
-        y = _product("kn,kc->nc", x.reshape(len(kernel), -1), kernel)
-    else:
-        kernel = kernel.reshape(taps, channels // groups, groups, -1)
-        y = _product("tgcn,tcgd->ngd", x.reshape(taps, groups, channels // groups, -1), kernel)
-    return y.reshape(rows.out, columns.out, batch, -1)
+    kernel = kernel.reshape(-1, kernel.shape[-1])
+    x = _flat(_taps(rows, width * channels), x).reshape(len(kernel), -1)
+    return _product("kn,kc->nc", x, kernel).reshape(rows.out, columns.out, batch, -1)
 
 
 @functools.cache

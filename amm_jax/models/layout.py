@@ -3,6 +3,9 @@
 A convolution leaves its map as [height, width, batch, channels]. The operations after it work on
 the map as it lies, so that the next convolution need not transpose it. An array may also have the
 axis ROWS, along which the whole function is mapped as by `vmap`; convolutions join it to the batch.
+
+Sums and dense layers are `kept` apart from their neighbours. Left alone, XLA gives a whole layer
+norm and its product to one library call, which first writes out every broadcast.
 """
 
 import math
@@ -16,6 +19,7 @@ from jax import lax
 from jaxtyping import Array
 
 from amm_jax.models import rewrite
+from amm_jax.models.barrier import kept
 from amm_jax.models.graph import Node
 
 ROWS = -1
@@ -102,7 +106,11 @@ def _without(axes: Sequence[int], gone: Sequence[int]) -> tuple[int, ...]:
 def _elementwise(node: Node, *inputs: Laid) -> list[Laid]:
     axes = _shared_axes(inputs)
     arrays = [x.arranged(axes) if x.axes else x.array for x in inputs]
-    if node.name in ("select_n", "clamp"):  # the others broadcast axes of size 1 themselves
+    if node.name in (
+        "add_any",
+        "clamp",
+        "select_n",
+    ):  # the others broadcast axes of size 1 themselves
         arrays = jnp.broadcast_arrays(*arrays)
     return [Laid(y, axes) for y in node(*arrays)]
 
@@ -115,7 +123,7 @@ def _transpose(node: Node, x: Laid) -> list[Laid]:
 def _reduce(node: Node, x: Laid) -> list[Laid]:
     gone = node.params["axes"]
     (y,) = node.call(x.array, **node.params | {"axes": tuple(sorted(x.places(gone)))})
-    return [Laid(y, _without(x.axes, gone))]
+    return [Laid(kept(y), _without(x.axes, gone))]
 
 
 def _broadcast(node: Node, x: Laid) -> list[Laid]:
@@ -147,12 +155,12 @@ def _runs(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[
 
 
 def _reshape(node: Node, x: Laid) -> list[Laid] | None:
-    """Axes that merge are brought together, where the first of them lies. The others stay."""
+    """Axes that merge are brought together, where the innermost lies. The others stay."""
     old, new = node.inputs[0].shape, node.outputs[0].shape
     if 0 in old or (node.name == "reshape" and node.params["dimensions"] is not None):
         return None
     runs = _runs(old, new) + ([([ROWS], [ROWS])] if x.mapped else [])
-    runs.sort(key=lambda run: x.axes.index(run[0][0]))
+    runs.sort(key=lambda run: max(x.places(run[0])))
     sources = [axis for source, _ in runs for axis in source]
     targets = [axis for _, target in runs for axis in target]
     sources = [axis for axis in x.axes if axis not in sources] + sources
@@ -191,12 +199,15 @@ def _pad(node: Node, x: Laid, fill: Laid) -> list[Laid] | None:
 
 
 def _dot(node: Node, x: Laid, weights: Laid) -> list[Laid] | None:
-    """A dense layer: the map's other axes keep their order."""
+    """A dense layer. The map's other axes keep their order, and join: XLA would loop over them."""
     (summed, weights_summed), (paired, _) = node.params["dimension_numbers"]
     if paired or weights.mapped:
         return None
-    numbers = ((x.places(summed), weights.places(weights_summed)), ((), ()))
-    (y,) = node.call(x.array, weights.array, **node.params | {"dimension_numbers": numbers})
+    free = [axis for axis in x.axes if axis not in summed]
+    matrix = lax.collapse(x.arranged((*free, *summed)), 0, len(free))
+    numbers = ((tuple(range(1, matrix.ndim)), weights.places(weights_summed)), ((), ()))
+    (y,) = node.call(kept(matrix), weights.array, **node.params | {"dimension_numbers": numbers})
+    y = lax.reshape(kept(y), (*(x.sizes[axis] for axis in free), *y.shape[1:]))
     first = len(node.inputs[0].shape) - len(summed)
     last = (first + axis for axis in _without(weights.axes, weights_summed))
     return [Laid(y, (*_without(x.axes, summed), *last))]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from amm_jax.models.axis import Axis
@@ -18,6 +19,8 @@ from amm_jax.models.graph import Graph, Node, Value
 
 _POOLS = {"reduce_window_max": window_max, "reduce_window_sum": window_sum}
 _FOLDED = ("add", "sub", "mul", "div")
+# Up to this width, one product that is full of zeros is faster than a thin one for each group.
+_MAX_DENSE_CHANNELS = 128
 
 
 class _Affine(NamedTuple):
@@ -74,7 +77,18 @@ def _plan(node: Node) -> Convolution | None:
     )
     if rows.is_empty or columns.is_empty:
         return None
-    return Convolution.choose(rows, columns, x.shape[x_spec[1]], params["feature_group_count"])
+    channels = x.shape[x_spec[1]]
+    groups = params["feature_group_count"]
+    dense = groups < channels <= _MAX_DENSE_CHANNELS
+    return Convolution.choose(rows, columns, channels, 1 if dense else groups)
+
+
+def _block_diagonal(
+    kernel: Float[Array, "kh kw cin cout"], groups: int
+) -> Float[Array, "kh kw groups*cin cout"]:
+    """The kernel of a grouped convolution, as that of a plain one."""
+    own = np.repeat(np.eye(groups, dtype=bool), kernel.shape[-1] // groups, axis=1)
+    return jax.lax.collapse(jnp.where(own[None, None, :, None], kernel[:, :, None], 0), 2, 4)
 
 
 def _affine(
@@ -111,6 +125,7 @@ def _convolution(
     preparing = {
         "plan": plan,
         "order": (*kernel_spec[2:], kernel_spec[1], kernel_spec[0]),
+        "groups": node.params["feature_group_count"],
         "steps": tuple(step.node.name for step in steps),
     }
     applying = {
@@ -124,12 +139,13 @@ def _convolution(
     ]
 
 
-@jax.jit(static_argnames=("plan", "order", "steps"))
+@jax.jit(static_argnames=("plan", "order", "groups", "steps"))
 def _prepare(
     kernel: Array,
     *operands: Array,
     plan: Convolution,
     order: tuple[int, ...],
+    groups: int,
     steps: tuple[str, ...],
 ) -> tuple[Array, Float[Array, " cout"]]:
     """Weights and a shift, in float32 at least: Winograd's transforms need its precision."""
@@ -142,7 +158,13 @@ def _prepare(
         shift = operation(shift, vector)
         if name in ("mul", "div"):
             scale = operation(scale, vector)
-    return plan.prepare(kernel * scale.reshape(1, 1, 1, -1)), shift
+    kernel *= scale.reshape(1, 1, 1, -1)
+    if plan.groups < groups:
+        kernel = _block_diagonal(kernel, groups)
+    if order[2] < order[3]:
+        return plan.prepare(kernel), shift
+    # The outputs come first, as in PyTorch. Swapped last, the axes cost a product nothing.
+    return plan.prepare(kernel.swapaxes(2, 3)).swapaxes(-1, -2), shift
 
 
 @jax.jit(static_argnums=0)

@@ -38,7 +38,8 @@ def tuned(function: Function, ready: Ready | None = None) -> Function:
     """`function(weights, *arguments)`, with the same values and reverse-mode derivatives.
 
     On a CPU its 2-D convolutions and its poolings take the tuned path, also under `vmap`. Its rows
-    may depend on each other, as they do through batch statistics. Elsewhere it is unchanged.
+    may depend on each other, as they do through batch statistics. Its `remat` is ignored, and
+    saves no memory. On other back ends the function is returned as it is.
     """
     if jax.default_backend() != "cpu":
         return function

@@ -50,7 +50,8 @@ def algorithm(axis: Axis) -> Algorithm:
             np.array([[0.0, 1, 0], [0, -1, 1], [1, -1, 0]]),
             np.array([[1.0, 1, 0], [1, 0, 1]])[..., None],
         )
-    tile = min(TILE, axis.out)
+    longest = -(-axis.kernel // axis.stride)  # of the phases below
+    tile = min(TILE, axis.out, len(_POINTS) + 2 - longest)
     tiles = -(-axis.out // tile)
     span = (tile - 1) * axis.stride + axis.kernel
     # A strided convolution is the sum of one stride-1 convolution for each phase.
