@@ -1,8 +1,9 @@
 """Times amm-jax against PyTorch, interleaved in one run, and prints Markdown tables.
 
-    python scripts/benchmark.py [--only resnet18 forging small others shapes attacks] [--compile]
+    python scripts/benchmark.py [--only TABLE ...] [--families FAMILY ...] [--compile]
 
-It needs the `benchmark` extra and no network. docs/performance.md gives the method.
+It needs the `benchmark` extra, the `torch` one for the table of families, and no network.
+ docs/performance.md gives the method.
 """
 
 import argparse
@@ -11,19 +12,31 @@ import os
 import resource
 import subprocess
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
 
 import jax
 import numpy as np
-from contest import CIFAR, KINDS, Contest, Shape, race, train_models
+from contest import CIFAR, CONVERTED, FLAX, KINDS, REPEATS, Contest, Shape, race, train_models
 
 import amm_jax
 from amm_jax.attacks import ATTACKS, Settings, score_all
 from amm_jax.models.model import Model
 from amm_jax.runtime import devices
 from amm_jax.training import Recipe
+
+# The batches that each family forges, and its steps of forging and of training.
+FAMILY_WORK = {
+    "resnet-50": (1, 5),
+    "vit-base": (1, 3),
+    "mobilenetv3": (2, 16),
+    "efficientnet-b0": (2, 8),
+    "convnext": (1, 4),
+    "densenet": (1, 6),
+    "swin": (1, 4),
+}
 
 
 def show(*cells: object) -> None:
@@ -148,7 +161,7 @@ def small(styles: dict[str, Any]) -> None:
 
         def loop(name: str = name, shape: Shape = shape, data: Any = data) -> list[np.ndarray]:
             return [
-                Baseline(Network(name, shape), styles["float32"], 128).train(*data, 4)
+                Baseline(Network(name, shape), shape, styles["float32"], 128).train(*data, 4)
                 for _ in range(64)
             ]
 
@@ -162,6 +175,15 @@ def small(styles: dict[str, Any]) -> None:
             f"{best['theirs'] / best['ours']:.2f}x",
             compiling,
         )
+
+
+def _label(name: str, shape: Shape) -> str:
+    return f"{name} {'x'.join(map(str, shape))}"
+
+
+def _speed_up(ms: dict[str, float], styles: dict[str, Any]) -> str:
+    ours = ms["ours float32"]
+    return f"{min(ms[title] for title in styles) / ours:.2f}x ({ours:.0f})"
 
 
 def _speed_ups(
@@ -181,9 +203,8 @@ def _speed_ups(
         contest, cells = Contest(name, shape, batch, styles, batches), []
         for kind in kinds:
             ms, _ = contest.time(kind, 3)
-            ours = ms["ours float32"]
-            cells.append(f"{min(ms[title] for title in styles) / ours:.2f}x ({ours:.0f})")
-        show(f"{name} {'x'.join(map(str, shape))}", batch, *cells)
+            cells.append(_speed_up(ms, styles))
+        show(_label(name, shape), batch, *cells)
 
 
 def others(styles: dict[str, Any]) -> None:
@@ -204,6 +225,36 @@ def shapes(styles: dict[str, Any]) -> None:
         (CIFAR, 100, 1),
     ]
     _speed_ups("Odd shapes", [("resnet18", *case) for case in cases], KINDS[1:3], styles)
+
+
+def _own_models(
+    title: str, cases: list[tuple[str, Shape, int, int, int]], repeats: int, styles: dict[str, Any]
+) -> None:
+    """A case is a model, its images' shape, the batch size, the batches, and the steps."""
+    header(
+        f"{title}: speed-up over float32 (amm-jax's ms per 128 images)",
+        "model",
+        "batch",
+        *KINDS[:2],
+        "first training step, s",
+        "forging's compile, s",
+    )
+    for name, shape, batch, batches, steps in cases:
+        contest = Contest(name, shape, batch, styles, batches)
+        timed = contest.time_steps(steps), contest.time("forging step", steps, repeats)
+        cells = [_speed_up(ms, styles) for ms, _ in timed]
+        show(_label(name, shape), batch, *cells, *(compiling for _, compiling in timed))
+        jax.clear_caches()
+
+
+def users(styles: dict[str, Any]) -> None:
+    cases = [(name, CIFAR, 128, 2, 8) for name in (FLAX, CONVERTED)]
+    _own_models("A user's ResNet-18", cases, REPEATS, styles)
+
+
+def families(styles: dict[str, Any], names: Iterable[str]) -> None:
+    cases = [(name, (224, 224, 3), 8, *FAMILY_WORK[name]) for name in names]
+    _own_models("Converted from timm and transformers", cases, 1, styles)
 
 
 def attacks_alone() -> None:
@@ -241,14 +292,17 @@ def peak_memory() -> int:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (resnet18, forging, small, others, shapes, attacks)}
+    tables = (resnet18, forging, small, others, shapes, users, families, attacks)
+    parts = {part.__name__: part for part in tables}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--families", nargs="+", choices=FAMILY_WORK, default=list(FAMILY_WORK))
     parser.add_argument(
         "--compile", action="store_true", help="try torch.compile on the other models too"
     )
     parser.add_argument("--attacks-alone", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    parts["families"] = functools.partial(families, names=options.families)
     devices.configure()
     jax.config.update("jax_enable_compilation_cache", False)
     jax.config.update("jax_default_matmul_precision", "highest")

@@ -1,6 +1,7 @@
 """Runs one piece of work on both sides, checks that they agree, and times them in turn."""
 
 import functools
+import itertools
 import sys
 import time
 from collections.abc import Callable
@@ -8,11 +9,13 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 import amm_jax
 from amm_jax.data.dataset import Rows
 from amm_jax.models import tensors
-from amm_jax.models.model import Model, with_precision
+from amm_jax.models.architecture import Variables, with_precision
+from amm_jax.models.model import Model, adopt
 from amm_jax.runtime.train import Job, train
 from amm_jax.training import Recipe, State, Trainer
 
@@ -20,7 +23,9 @@ Shape = tuple[int, int, int]
 Runs = dict[str, Callable[[], Any]]
 CIFAR = (32, 32, 3)
 KINDS = ("training", "forging step", "signals", "gradient norms")
+FLAX, CONVERTED = "resnet18 in nn.Conv", "resnet18 from PyTorch"
 REPEATS = 3
+_SLOW_RATE = 1e-5  # so that rounding does not grow from step to step
 _SLOW_SECONDS = 4  # one timed run of so long will do
 EPSILON = 8 / 255  # a few steps at 4/255 end between two levels, where rounding may go either way
 
@@ -47,6 +52,32 @@ def require(close: bool, what: str) -> None:
         sys.exit(f"amm-jax and PyTorch disagree on {what}, so their times cannot be compared.")
 
 
+def _train(
+    trainer: Trainer,
+    images: np.ndarray,
+    labels: np.ndarray,
+    count: int,
+    start: Variables | None = None,
+    advance: Callable[[int], None] = lambda _: None,
+) -> State:
+    done = []
+    jobs = [
+        Job(
+            str(k),
+            trainer,
+            k,
+            Rows([images]),
+            labels,
+            lambda _: None,
+            lambda _, state: done.append(state),
+            start=start,
+        )
+        for k in range(count)
+    ]
+    train(jobs, 1e9, advance)
+    return done[0]
+
+
 def train_models(
     model: Model,
     images: np.ndarray,
@@ -62,21 +93,32 @@ def train_models(
         images.shape[1:],
         len(images) // recipe.batch_size,
     )
-    done = []
-    jobs = [
-        Job(
-            str(k),
-            trainer,
-            k,
-            Rows([images]),
-            labels,
-            lambda _: None,
-            lambda _, state: done.append(state),
-        )
-        for k in range(count)
-    ]
-    train(jobs, 1e9, lambda _: None)
-    return done[0]
+    return _train(trainer, images, labels, count)
+
+
+def _slow_sgd(steps: int) -> optax.GradientTransformation:
+    return optax.chain(optax.add_decayed_weights(5e-4), optax.sgd(_SLOW_RATE, 0.9))
+
+
+def _both_sides(name: str, images: np.ndarray) -> tuple[Model, Any]:
+    """A model for amm-jax and a PyTorch module, with the same weights."""
+    import torch
+    from baselines.families import FAMILIES, settled
+    from baselines.flax_resnet import ResNet18
+    from baselines.networks import Network, copy_weights
+
+    shape = images.shape[1:]
+    if name in FAMILIES or name == CONVERTED:
+        torch.manual_seed(0)
+        module = Network("resnet18", shape) if name == CONVERTED else FAMILIES[name]()
+        module = settled(module, torch.from_numpy(images).permute(0, 3, 1, 2))
+        return adopt(module, shape), module
+    model = amm_jax.init_model(ResNet18() if name == FLAX else name, jax.random.key(0), shape, 10)
+    # Untrained, the deeper networks give logits so large that PyTorch's loss has no gradient.
+    head = model.variables["params"]["fc"]
+    head["kernel"] /= model(images[:1]).std()
+    network = Network("resnet18" if name == FLAX else name, shape)
+    return model, copy_weights(network, tensors.flatten(model.variables))
 
 
 class Contest:
@@ -85,26 +127,59 @@ class Contest:
     def __init__(
         self, name: str, shape: Shape, batch: int, styles: dict[str, Any], batches: int = 1
     ) -> None:
-        from baselines.networks import Network, copy_weights
+        from baselines.families import FAMILIES
         from baselines.work import Baseline
 
+        self.is_family = name in FAMILIES
         rng, self.batch, self.shape = np.random.default_rng(0), batch, shape
         self.pixels = rng.integers(0, 256, (batch * batches, *shape), np.uint8)
         self.images, self.labels = (
             self.pixels / np.float32(255),
             rng.integers(0, 10, batch * batches),
         )
-        self.model = amm_jax.init_model(name, jax.random.key(0), shape, 10)
-        # Untrained, the deeper networks give logits so large that PyTorch's loss has no gradient.
-        head = self.model.variables["params"]["fc"]
-        head["kernel"] /= self.model(self.images[:1]).std()
-        self.network = copy_weights(Network(name, shape), tensors.flatten(self.model.variables))
+        self.model, self.network = _both_sides(name, self.images[:batch])
         self.theirs = {
-            title: Baseline(self.network, style, batch) for title, style in styles.items()
+            title: Baseline(self.network, shape, style, batch) for title, style in styles.items()
         }
         self.precisions = ("float32", "bfloat16") if "authors" in styles else ("float32",)
 
-    def time(self, kind: str, steps: int) -> tuple[dict[str, float], float]:
+    def time_steps(self, steps: int) -> tuple[dict[str, float], float]:
+        """As `time("training")`, without what a run does once: drawing and moving the weights.
+
+        Both sides descend from the same weights on one batch, and must lower its loss alike.
+        """
+        import torch
+        from baselines.work import Baseline, Style
+
+        x, y = self.pixels[: self.batch], self.labels[: self.batch]
+        recipe = Recipe(steps, self.batch, _slow_sgd, flip=False, shift=0)
+        trainer = Trainer(self.model.architecture, recipe, self.shape, 1)
+        ours: list[tuple[int, float]] = []
+        state = _train(
+            trainer,
+            x,
+            y,
+            jax.local_device_count(),
+            self.model.variables,
+            lambda count: ours.append((count, time.perf_counter())),
+        )
+
+        other = Baseline(self.network, self.shape, Style(True), self.batch, _SLOW_RATE)
+        theirs, losses = [(0, time.perf_counter())], []
+        for _ in range(steps):
+            losses.append(other.descend(torch.from_numpy(x), torch.from_numpy(y)).item())
+            theirs.append((1, time.perf_counter()))
+        fall = losses[0] - losses[-1]
+        require(np.isclose(losses[0] - state.loss, fall, rtol=0.05, atol=0), "the training loss")
+
+        def best(marks: list[tuple[int, float]]) -> float:
+            calls = itertools.pairwise(marks[1:])  # the first call compiles
+            seconds = min((end - began) / count for (_, began), (count, end) in calls)
+            return 128e3 * seconds / self.batch
+
+        return {"ours float32": best(ours), "float32": best(theirs)}, ours[1][1] - ours[0][1]
+
+    def time(self, kind: str, steps: int, repeats: int = REPEATS) -> tuple[dict[str, float], float]:
         """Milliseconds for 128 images and one step, and amm-jax's compile time in seconds."""
         model, x, y, models = self.model, self.images, self.labels, jax.local_device_count()
         if kind == "training":
@@ -142,7 +217,7 @@ class Contest:
             }
             if "authors" in theirs:  # one image at a time, so fewer of them
                 theirs["authors"] = functools.partial(theirs["authors"].func, x[:32], y[:32])
-        best, first, results = race({f"ours {p}": run for p, run in ours.items()} | theirs)
+        best, first, results = race({f"ours {p}": run for p, run in ours.items()} | theirs, repeats)
         if kind == "training":
             self.check_training()
         else:
@@ -168,7 +243,7 @@ class Contest:
         optimizer = steady.transformation(trainer.steps).init(variables["params"])
         state, other = (
             State(variables, optimizer, np.float32(0)),
-            Baseline(self.network, Style(True), 16),
+            Baseline(self.network, self.shape, Style(True), 16),
         )
         for _ in range(3):
             state = step(state, jax.random.key(0), x, y)
@@ -178,14 +253,15 @@ class Contest:
     def _check(
         self, kind: str, ours: Any, theirs: np.ndarray, images: np.ndarray, labels: np.ndarray
     ) -> None:
-        if kind == "forging step":
-            gains = [
-                np.mean(
-                    amm_jax.margins(self.model, x, labels)
-                    - amm_jax.margins(self.model, images, labels)
-                )
-                for x in (ours.images, theirs)
-            ]
+        if kind == "forging step" and self.is_family:
+            # In a deep random network, a step's rounding turns all later steps. So compare one.
+            ours = amm_jax.forge(self.model, images, labels, EPSILON, 1).images
+            theirs = self.theirs["float32"].forge(images, labels, 1, EPSILON)
+            require(np.mean(np.isclose(ours, theirs, rtol=0, atol=1e-3)) > 0.98, kind)
+        elif kind == "forging step":
+            margins = functools.partial(self.theirs["float32"].margins, labels=labels)
+            before = margins(images)
+            gains = [np.mean(margins(np.array(x)) - before) for x in (ours.images, theirs)]
             require(np.isclose(*gains, rtol=0.05), kind)
         else:
             require(np.median(np.abs(ours - theirs) / (np.abs(theirs) + 1e-3)) < 0.01, kind)

@@ -109,9 +109,24 @@ def copy_weights(network: Network, arrays: dict[str, np.ndarray]) -> Network:
     return network
 
 
-def folded(network: nn.Module) -> nn.Module:
-    """For queries: each batch norm goes into its convolution, in place."""
-    for module in network.modules():
-        if isinstance(module, ConvNorm):
-            module[0], module[1] = nn.utils.fuse_conv_bn_eval(*module), nn.Identity()
+def folded(network: nn.Module, example: Tensor) -> nn.Module:
+    """For queries: each batch norm that reads a convolution goes into it, in place."""
+    outputs: dict[nn.Conv2d, Tensor] = {}
+    inputs: dict[nn.BatchNorm2d, Tensor] = {}
+
+    def record(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(module, nn.Conv2d):
+            outputs[module] = output
+        elif isinstance(module, nn.BatchNorm2d):
+            inputs[module] = arguments[0]
+
+    with torch.no_grad(), nn.modules.module.register_module_forward_hook(record):
+        network(example)
+    makers = {id(output): conv for conv, output in outputs.items()}
+    for name, norm in list(network.named_modules()):
+        if norm in inputs and (conv := makers.get(id(inputs[norm]))):
+            fused = nn.utils.fuse_conv_bn_eval(conv, norm)
+            conv.weight, conv.bias = fused.weight, fused.bias
+            # timm's batch norm holds the activation that follows it.
+            network.set_submodule(name, getattr(norm, "act", nn.Identity()))
     return network

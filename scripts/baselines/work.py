@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baselines.networks import Network, folded
+from baselines.networks import folded
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RATE = 0.01
@@ -23,18 +23,27 @@ class Style(NamedTuple):
 
 
 class Baseline:
-    def __init__(self, network: Network, style: Style, batch_size: int) -> None:
+    def __init__(
+        self,
+        network: torch.nn.Module,
+        shape: tuple[int, int, int],
+        style: Style,
+        batch_size: int,
+        rate: float = RATE,
+    ) -> None:
         self.style, self.batch_size = style, batch_size
         self.layout = torch.channels_last if style.tuned else torch.contiguous_format
         self.trained = copy.deepcopy(network).to(DEVICE, memory_format=self.layout).train()
         queried = copy.deepcopy(network).eval()
-        queried = folded(queried).requires_grad_(False) if style.tuned else queried
+        if style.tuned:
+            example = torch.zeros(1, *shape).permute(0, 3, 1, 2)
+            queried = folded(queried, example).requires_grad_(False)
         self.query, self.step = (
             self._runner(queried.to(DEVICE, memory_format=self.layout)),
             self._runner(self.trained),
         )
         self.optimizer = torch.optim.SGD(
-            self.trained.parameters(), RATE, 0.9, weight_decay=5e-4, fused=style.tuned
+            self.trained.parameters(), rate, 0.9, weight_decay=5e-4, fused=style.tuned
         )
 
     def _runner(self, network: torch.nn.Module) -> Callable[[Tensor], Tensor]:
