@@ -22,7 +22,7 @@ import numpy as np
 from contest import CIFAR, CONVERTED, FLAX, KINDS, REPEATS, Contest, Shape, race, train_models
 
 import amm_jax
-from amm_jax.attacks import ATTACKS, Settings, score_all
+from amm_jax import attacks as formulas
 from amm_jax.models.model import Model
 from amm_jax.runtime import devices
 from amm_jax.training import Recipe
@@ -257,6 +257,12 @@ def families(styles: dict[str, Any], names: Iterable[str]) -> None:
     _own_models("Converted from timm and transformers", cases, 1, styles)
 
 
+def all_attacks(signals: amm_jax.Signals) -> list[jax.Array]:
+    placed = jax.device_put(signals)
+    names = ("loss", "attack_r", "lira_online", "lira_offline", "rmia", "rmia_online")
+    return [getattr(formulas, name)(placed) for name in names]
+
+
 def attacks_alone() -> None:
     header(
         "All six attacks, 10,000 population points",
@@ -274,7 +280,7 @@ def attacks_alone() -> None:
             for shape in (records, (shadows, records), 10_000, (shadows, 10_000))
         ]
         signals = amm_jax.Signals(*values[:2], in_mask, *values[2:])
-        best, first, _ = race({"": functools.partial(score_all, ATTACKS, signals, Settings())})
+        best, first, _ = race({"": functools.partial(all_attacks, signals)})
         show(records, shadows, best[""], first[""], peak_memory())
 
 

@@ -148,3 +148,31 @@ def test_divergence_is_reported_and_not_scored(tmp_path):
     with pytest.raises(amm_jax.RunError, match=r"diverged.*learning_rate"):
         amm_jax.run_audit(small(train__learning_rate=1e9), tmp_path, progress=False)
     assert not (tmp_path / "results.json").exists()
+
+
+def test_an_audit_in_the_l2_ball(rerun):
+    results, trained = rerun(forge__norm=2, forge__epsilon=1.0)
+    assert trained == [] and auc_of(results, "loss", "mfa") < 0.3
+    assert "ε = 1 (L2)" in (rerun.out / "report.html").read_text()
+    pictures = np.load(rerun.out / "findings.npz")
+    changes = (pictures["pictures/forged"] / 255 - pictures["pictures/originals"] / 255).reshape(
+        8, -1
+    )
+    assert (
+        0.9
+        < np.linalg.norm(changes, axis=1).min()
+        <= np.linalg.norm(changes, axis=1).max()
+        <= 1 + 1e-5
+    )
+
+
+def test_hiding_alters_the_members_and_lowers_the_auc(small_run, tmp_path):
+    out = shutil.copytree(small_run[0], tmp_path / "run")
+    own = {"dim": amm_jax.hiding(lambda predict, image, label: -predict(image[None])[0, label])}
+    config = small(forge__methods="hide", forge__records=150)
+    results = amm_jax.run_audit(config, out, forgers=own, progress=False)
+    for forger in ("hide", "dim"):
+        row = amm_jax.load_run(out).results.row("loss", forger)
+        assert (row.positives, row.negatives) == (150, 200)
+        assert row.auc < auc_of(results, "loss") - 0.2
+    assert auc_of(results, "rmia", "hide") < 0.5
