@@ -19,17 +19,17 @@ from amm_jax.views import flip_and_shift, to_unit
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How every model of an ensemble trains. The defaults are the paper's."""
+    """How every model of an ensemble trains."""
 
-    epochs: int = 100
-    batch_size: int = 128
-    optimizer: str | Callable[[int], optax.GradientTransformation] = "sgd"
-    learning_rate: float = 0.1
-    momentum: float = 0.9
-    weight_decay: float = 5e-4
-    warmup: float = 0.1
-    flip: bool = True
-    shift: int = 4
+    epochs: int
+    batch_size: int
+    optimizer: str | Callable[[int], optax.GradientTransformation]
+    learning_rate: float
+    momentum: float
+    weight_decay: float
+    warmup: float
+    flip: bool
+    shift: int
 
     def transformation(self, steps: int) -> optax.GradientTransformation:
         if callable(self.optimizer):

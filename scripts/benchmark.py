@@ -19,13 +19,23 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 
 import jax
 import numpy as np
-from contest import CIFAR, CONVERTED, FLAX, KINDS, REPEATS, Contest, Shape, race, train_models
+from contest import (
+    CIFAR,
+    CONVERTED,
+    FLAX,
+    KINDS,
+    REPEATS,
+    Contest,
+    Shape,
+    race,
+    recipe_with,
+    train_models,
+)
 
 import amm_jax
 from amm_jax import attacks as formulas
 from amm_jax.models.model import Model
 from amm_jax.runtime import devices
-from amm_jax.training import Recipe
 
 # The batches that each family forges, and its steps of forging and of training.
 FAMILY_WORK = {
@@ -165,7 +175,9 @@ def small(styles: dict[str, Any]) -> None:
                 for _ in range(64)
             ]
 
-        ours = functools.partial(train_models, contest.model, *data, Recipe(4, learning_rate=0.01))
+        ours = functools.partial(
+            train_models, contest.model, *data, recipe_with(epochs=4, learning_rate=0.01)
+        )
         compiling = race({"": functools.partial(ours, 1)}, 1)[1][""]
         best = race({"ours": functools.partial(ours, 64), "theirs": loop}, 0)[0]
         show(

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 import amm_jax
+from amm_jax.config.schema import Train
 from amm_jax.data.dataset import Rows
 from amm_jax.models import tensors
 from amm_jax.models.architecture import Variables, with_precision
@@ -76,6 +77,10 @@ def _train(
     ]
     train(jobs, 1e9, advance)
     return done[0]
+
+
+def recipe_with(**changes: object) -> Recipe:
+    return Recipe(**Train().recipe() | changes)
 
 
 def train_models(
@@ -152,7 +157,9 @@ class Contest:
         from baselines.work import Baseline, Style
 
         x, y = self.pixels[: self.batch], self.labels[: self.batch]
-        recipe = Recipe(steps, self.batch, _slow_sgd, flip=False, shift=0)
+        recipe = recipe_with(
+            epochs=steps, batch_size=self.batch, optimizer=_slow_sgd, flip=False, shift=0
+        )
         trainer = Trainer(self.model.architecture, recipe, self.shape, 1)
         ours: list[tuple[int, float]] = []
         state = _train(
@@ -185,7 +192,10 @@ class Contest:
         if kind == "training":
             pixels, y = self.pixels[: steps * self.batch], y[: steps * self.batch]
             epochs = steps * self.batch // len(y)
-            recipe, work = Recipe(epochs, self.batch, learning_rate=0.01), epochs * len(y)
+            recipe, work = (
+                recipe_with(epochs=epochs, batch_size=self.batch, learning_rate=0.01),
+                epochs * len(y),
+            )
             ours = {
                 p: functools.partial(train_models, model, pixels, y, recipe, models, p)
                 for p in self.precisions
@@ -237,7 +247,7 @@ class Contest:
         from baselines.work import RATE, Baseline, Style
 
         x, y = self.pixels[:16], self.labels[:16]
-        steady = Recipe(10**6, learning_rate=RATE, warmup=0, flip=False, shift=0)
+        steady = recipe_with(epochs=10**6, learning_rate=RATE, warmup=0, flip=False, shift=0)
         trainer = Trainer(self.model.architecture, steady, self.shape, 1)
         variables, step = self.model.variables, jax.jit(trainer.step)
         optimizer = steady.transformation(trainer.steps).init(variables["params"])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_training import trained
+from test_training import recipe_with, trained
 
 import amm_jax
 from amm_jax import InputError
@@ -14,7 +14,7 @@ from amm_jax.models import tensors
 from amm_jax.models.architecture import apply_training
 from amm_jax.models.identity import model_digest
 from amm_jax.models.model import adopt, calls_host, cautions, for_queries, has_gradients
-from amm_jax.training import Recipe, Trainer
+from amm_jax.training import Trainer
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -235,7 +235,7 @@ def test_training_follows_pytorch_s_sgd_and_batch_norm(rng):
     module = Own(dropout=0.0)
     model = adopt(module, SHAPE)
     pixels, labels = rng.integers(0, 256, (8, *SHAPE), np.uint8), np.arange(8) % 4
-    recipe = Recipe(epochs=3, batch_size=8, warmup=0, flip=False, shift=0)
+    recipe = recipe_with(epochs=3, batch_size=8, warmup=0, flip=False, shift=0)
     found = trained(Trainer(model.architecture, recipe, SHAPE, 1), pixels, labels, model.variables)
 
     optimizer = torch.optim.SGD(module.parameters(), 0.1, 0.9, weight_decay=5e-4)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from amm_jax import PureFunctions
+from amm_jax.config.schema import Train
 from amm_jax.runtime.train import Job, train
 from amm_jax.training import Recipe, Trainer
 
@@ -12,6 +13,10 @@ BIAS_ONLY = PureFunctions(
     lambda key, images: jnp.zeros(3), lambda bias, images: jnp.tile(bias, (len(images), 1))
 )
 IMAGES = np.zeros((8, 2, 2, 1), np.uint8)
+
+
+def recipe_with(**changes):
+    return Recipe(**Train().recipe() | changes)
 
 
 def trained(trainer, images, labels, start=None, seed=0):
@@ -25,14 +30,14 @@ def trained(trainer, images, labels, start=None, seed=0):
 
 
 def test_soft_labels_are_learnt_as_probabilities():
-    recipe = Recipe(epochs=200, batch_size=8, learning_rate=0.5, weight_decay=0)
+    recipe = recipe_with(epochs=200, batch_size=8, learning_rate=0.5, weight_decay=0)
     wanted = np.array([0.6, 0.3, 0.1])
     variables = trained(Trainer(BIAS_ONLY, recipe, (2, 2, 1), 1), IMAGES, np.tile(wanted, (8, 1)))
     np.testing.assert_allclose(jax.nn.softmax(variables["params"]), wanted, atol=1e-3)
 
 
 def test_a_job_starts_from_given_variables():
-    recipe = Recipe(epochs=1, batch_size=8, learning_rate=1.0, weight_decay=0)
+    recipe = recipe_with(epochs=1, batch_size=8, learning_rate=1.0, weight_decay=0)
     bias = np.log(np.array([0.5, 0.25, 0.25], np.float32))
     trainer = Trainer(BIAS_ONLY, recipe, (2, 2, 1), 1)
     variables = trained(trainer, IMAGES, np.zeros(8, int), start={"params": bias})

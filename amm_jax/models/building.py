@@ -7,11 +7,12 @@ from typing import Any
 import flax.linen as nn
 
 from amm_jax.errors import InputError
-from amm_jax.models import pytorch, sources, timm_models, transformers_models
+from amm_jax.models import pytorch, sources
 from amm_jax.models.architecture import Architecture, Custom, PureFunctions
-from amm_jax.models.blueprint import Blueprint
 from amm_jax.models.description import Description, Library, Normalisation
 from amm_jax.models.networks import NETWORKS, network
+from amm_jax.models.pytorch import timm_models, transformers_models
+from amm_jax.models.pytorch.blueprint import Blueprint
 from amm_jax.models.sources import Settings, Source
 
 # A name, a Flax or PyTorch module, a pair (init, apply), or a function that returns one of those.

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from amm_jax.errors import InputError
-from amm_jax.models import heads, modes, resnet_weights, tensors
+from amm_jax.models import heads, modes, tensors
 from amm_jax.models.architecture import (
     Architecture,
     Custom,
@@ -28,6 +28,7 @@ from amm_jax.models.loading import Pretrained
 from amm_jax.models.model import Model
 from amm_jax.models.networks import Network, ResNet
 from amm_jax.models.probes import probes
+from amm_jax.models.pytorch import resnet_weights
 
 TRUNK = "trunk"
 

@@ -40,6 +40,20 @@ class Function(Custom):
         outputs = call(variables["params"], images)
         return probabilities.to_logits(outputs) if self.returns_probabilities else outputs
 
+    def replacement(
+        self, variables: Variables, input_shape: tuple[int, ...], images: Images | None
+    ) -> tuple[Custom, Variables] | None:
+        """Itself, with the cautions that its probabilities call for on `images`."""
+        inner = getattr(variables["params"], "func", None)
+        if images is None or not isinstance(inner, _OnHost) or not inner.returns_probabilities:
+            return None
+        found = tuple(probabilities.cautions(_ask(inner.function, images)))
+        return (
+            None
+            if found == self.cautions
+            else (dataclasses.replace(self, cautions=found), variables)
+        )
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _OnHost:

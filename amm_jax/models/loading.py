@@ -11,17 +11,8 @@ import numpy as np
 from etils import epath
 
 from amm_jax.errors import InputError
-from amm_jax.models import (
-    building,
-    functions,
-    resnet_weights,
-    sources,
-    state_dicts,
-    tensors,
-    transformers_models,
-)
+from amm_jax.models import building, functions, sources, tensors
 from amm_jax.models.architecture import Architecture, template
-from amm_jax.models.blueprint import Blueprint
 from amm_jax.models.building import Design
 from amm_jax.models.description import Library, Normalisation
 from amm_jax.models.heads import require_head
@@ -29,6 +20,8 @@ from amm_jax.models.model import Model
 from amm_jax.models.networks import NETWORKS, ResNet, network
 from amm_jax.models.onnx_files import OnnxModel
 from amm_jax.models.probes import probes
+from amm_jax.models.pytorch import resnet_weights, state_dicts, transformers_models
+from amm_jax.models.pytorch.blueprint import Blueprint
 from amm_jax.models.sources import Source
 from amm_jax.models.tensors import Tensors
 

@@ -10,8 +10,9 @@ import pydantic
 from etils import epath
 
 from amm_jax.errors import InputError
-from amm_jax.models import onnx_files, resnet_weights, state_dicts, tensors
+from amm_jax.models import onnx_files, tensors
 from amm_jax.models.description import Description, Library, Normalisation
+from amm_jax.models.pytorch import resnet_weights, state_dicts
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -103,7 +104,7 @@ class Source:
 
     def describe(self) -> Description:
         if self.library is Library.TRANSFORMERS:
-            from amm_jax.models import transformers_models
+            from amm_jax.models.pytorch import transformers_models
 
             return transformers_models.describe(self)
         described = self.settings.described(self.library)

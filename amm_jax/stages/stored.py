@@ -28,11 +28,12 @@ from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import CALIBRATION, Location, RunFolder
 from amm_jax.runtime.runner import ModelHandle, Runner
 from amm_jax.scores.robust import IMPRINT, ROBUST
+from amm_jax.stages.handles import Restorer, given_model
 from amm_jax.stages.load import Inputs, making_of, read_data
 from amm_jax.stages.making import Making
 from amm_jax.stages.screen import Screen
 from amm_jax.stages.target import given_target
-from amm_jax.stages.train import Ensemble, Restorer, given_model
+from amm_jax.stages.train import Ensemble
 from amm_jax.stages.user_code import UserCode
 from amm_jax.views import Moves
 

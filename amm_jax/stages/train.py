@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,21 +13,19 @@ from amm_jax.config.schema import Train
 from amm_jax.data.dataset import Rows
 from amm_jax.data.split import Index
 from amm_jax.digest import digest, seed_from
-from amm_jax.errors import RunError
 from amm_jax.models import tensors
 from amm_jax.models.architecture import Architecture, Variables, with_precision
 from amm_jax.models.fine_tuning import FineTuning, HeadAlone
-from amm_jax.models.identity import model_digest, training_digest
-from amm_jax.models.model import Model, has_gradients, may_change
+from amm_jax.models.identity import training_digest
+from amm_jax.models.model import has_gradients
 from amm_jax.models.sources import Settings
-from amm_jax.models.tensors import Tensors
 from amm_jax.progress import Progress
 from amm_jax.runtime import ensemble
 from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import RunFolder
-from amm_jax.runtime.runner import ModelHandle, Parts, Runner
+from amm_jax.runtime.runner import ModelHandle, Runner
 from amm_jax.runtime.train import Job, Records
-from amm_jax.signals import Predict
+from amm_jax.stages.handles import Restorer, given_model, trunk_of
 from amm_jax.stages.load import Inputs
 from amm_jax.stages.making import Making
 from amm_jax.stages.own_training import OwnTraining
@@ -85,49 +83,6 @@ def orders(inputs: Inputs, plan: Plan) -> Orders:
     )
 
 
-def _reader(checkpoints: Checkpoints, content: str) -> Callable[[], Tensors]:
-    def read() -> Tensors:
-        found = checkpoints.latest()
-        if found is None or found[1] != content:
-            raise RunError(
-                f"The checkpoint in {checkpoints.path} is gone or has changed. Run the audit again."
-            )
-        return found[2]
-
-    return read
-
-
-def _trunk(fine_tuning: FineTuning) -> ModelHandle:
-    return ModelHandle("the trunk", fine_tuning.trunk_digest, fine_tuning.trunk, np.zeros(0, int))
-
-
-class Restorer:
-    """Makes handles of checkpoints that were written in one way."""
-
-    def __init__(self, making: Making | OwnTraining) -> None:
-        self.making = making
-        fine_tuning = making.fine_tuning if isinstance(making, Making) else None
-        self.shared = fine_tuning if fine_tuning and fine_tuning.changes_only_head else None
-        self.trunk = None if self.shared is None else _trunk(self.shared)
-
-    def handle(self, name: str, checkpoints: Checkpoints, content: str, rows: Index) -> ModelHandle:
-        read = _reader(checkpoints, content)
-        key = checkpoints.path.name
-        parts = None
-        if self.shared is not None and self.trunk is not None:
-            head = HeadAlone(self.shared.head)
-            parts = Parts(self.trunk, lambda: Model(head, dict(read())))
-        return ModelHandle(
-            name,
-            digest(key, content),
-            lambda: self.making.restore(read()),
-            rows,
-            key,
-            content,
-            parts,
-        )
-
-
 def stored_model(
     name: str,
     checkpoints: Checkpoints,
@@ -139,11 +94,6 @@ def stored_model(
     """Of a checkpoint that holds all the variables of `architecture`."""
     whole = Restorer(Making(architecture, input_shape, Settings()))
     return whole.handle(name, checkpoints, content, rows)
-
-
-def given_model(target: Predict, input_shape: tuple[int, ...], members: Index) -> ModelHandle:
-    identity = model_digest(target, input_shape)
-    return ModelHandle("target", identity, lambda: target, members, may_change=may_change(target))
 
 
 def _recipe(config: Config, optimizer: Any) -> Recipe:
@@ -267,7 +217,7 @@ class Training:
         rows = np.unique(np.concatenate([order.rows for order in wanted]))
         flips = np.array([False, True] if self.recipe.flip else [False])
         moves = Moves(flips, np.zeros((len(flips), 2), np.int32))
-        trunk = _trunk(fine_tuning)
+        trunk = trunk_of(fine_tuning)
         runner = Runner(None, self.progress, making.input_shape, trunk, self.config.run.batch_size)
         images = Images(self._images(wanted[0].forged).take(rows), "")
         with self.progress.task("Running the frozen trunk", len(rows)) as advance:

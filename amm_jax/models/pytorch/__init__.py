@@ -1,6 +1,6 @@
-"""PyTorch modules as pure JAX functions.
+"""PyTorch's modules as pure JAX functions, and its checkpoints and model libraries.
 
-`program`, `operators` and `layers` run without PyTorch. The other modules need it.
+Only `modules`, `export`, `converted` and `callback` import PyTorch, so they are imported on use.
 """
 
 import contextlib

@@ -108,7 +108,7 @@ class Converted(Custom):
 
     def _drawn(self, seed: int, input_shape: tuple[int, ...]) -> Variables:
         with seeded(seed), torch.no_grad():
-            fresh = Classifier(self._build(), self.classifier.normalisation)
+            fresh = Classifier(copied(self._build()), self.classifier.normalisation)
             if any(map(nn.parameter.is_lazy, fresh.parameters())):
                 fresh.answers(probes(input_shape))
         return fresh.variables()

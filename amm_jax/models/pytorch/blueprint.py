@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from amm_jax.errors import InputError
-from amm_jax.models import state_dicts, tensors
+from amm_jax.models import tensors
 from amm_jax.models.description import Description, Normalisation
 from amm_jax.models.heads import require_head
 from amm_jax.models.model import Model
+from amm_jax.models.pytorch import state_dicts
 from amm_jax.models.tensors import Tensors
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import Any
 
 from amm_jax.errors import InputError
 from amm_jax.models import extras
-from amm_jax.models.blueprint import Blueprint
 from amm_jax.models.description import Library
 from amm_jax.models.networks import NETWORKS
+from amm_jax.models.pytorch.blueprint import Blueprint
 from amm_jax.models.sources import Settings
 from amm_jax.models.tensors import Tensors
 

@@ -3,7 +3,7 @@
 import re
 
 from amm_jax.errors import InputError
-from amm_jax.models import state_dicts
+from amm_jax.models.pytorch import state_dicts
 from amm_jax.models.tensors import Tensors
 
 NAMES = ("resnet18", "resnet18_3x3", "resnet34", "resnet50")

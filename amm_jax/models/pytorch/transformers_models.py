@@ -11,8 +11,8 @@ from PIL import Image
 
 from amm_jax.errors import InputError
 from amm_jax.models import extras
-from amm_jax.models.blueprint import Blueprint
 from amm_jax.models.description import Description, Library, Normalisation
+from amm_jax.models.pytorch.blueprint import Blueprint
 from amm_jax.models.sources import Source
 from amm_jax.models.tensors import Tensors
 
