@@ -25,6 +25,7 @@ class Measurement(NamedTuple):
     asked: Asked = "target"
     pairs: int | None = None  # "out shadows" asks the OUT one of each of so many pairs
     uses_gradients: bool = False
+    of_references: bool = False  # whether the reference models give their margins too
 
 
 class Measured(NamedTuple):
@@ -34,6 +35,7 @@ class Measured(NamedTuple):
     in_mask: Bool[np.ndarray, "m n"]
     target: Readings  # each [n, ...]
     shadows: Readings  # each [m, n, ...], or [pairs, n, ...]
+    references: Readings = {}  # for each kind of them, `margins` [r, n, views] and `in_mask`
 
     @property
     def size(self) -> int:
@@ -41,8 +43,8 @@ class Measured(NamedTuple):
 
     def take(self, rows: Int[np.ndarray, " k"]) -> "Measured":
         own = jax.tree.map(lambda x: x[rows], (self.labels, self.target))
-        others = jax.tree.map(lambda x: x[:, rows], (self.in_mask, self.shadows))
-        return Measured(own[0], others[0], own[1], others[1])
+        others = jax.tree.map(lambda x: x[:, rows], (self.in_mask, self.shadows, self.references))
+        return Measured(own[0], others[0], own[1], *others[1:])
 
 
 def concatenate(sets: Sequence[Measured]) -> Measured:

@@ -122,6 +122,8 @@ class Setting(Part):
     population: int | None = None
     scored: tuple[int, int] | None = None
     forged: int = 0
+    references: dict[str, int] = {}  # the models of each kind that were made from the target
+    reference_steps: int = 0
     steps: int | None = None
     norm: str = "inf"
     precision: str | None = None

@@ -70,10 +70,11 @@ class Trainer:
     input_shape: tuple[int, ...]
     steps_per_epoch: int
     frozen: frozenset[str] = frozenset()  # the full names of the variables that stay as they are
+    step_count: int | None = None  # in place of the recipe's whole epochs
 
     @property
     def steps(self) -> int:
-        return self.recipe.epochs * self.steps_per_epoch
+        return self.step_count or self.recipe.epochs * self.steps_per_epoch
 
     def trained(self, variables: Variables) -> PyTree:
         """The parameters, with None in place of those that are frozen."""
@@ -129,9 +130,8 @@ class Trainer:
 
         params = self.trained(state.variables)
         (value, changed), gradients = jax.value_and_grad(loss, has_aux=True)(params)
-        updates, optimizer = self.recipe.transformation(self.steps).update(
-            gradients, state.optimizer, params
-        )
+        transformation = optax.with_extra_args_support(self.recipe.transformation(self.steps))
+        updates, optimizer = transformation.update(gradients, state.optimizer, params, value=value)
         variables = tensors.overlay(
             state.variables, tensors.by_name(tensors.without(changed, self.frozen))
         )

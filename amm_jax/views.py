@@ -13,6 +13,11 @@ Image = Float[Array, "h w c"]
 _HEAD, _TAIL = np.float32(257 / 2**16), np.float32(1 / 255 - 257 / 2**16)
 
 
+class Augmentation(NamedTuple):
+    flip: bool
+    shift: int
+
+
 class Moves(NamedTuple):
     flips: Bool[ArrayLike, " moves"]
     offsets: Int[ArrayLike, "moves 2"]
@@ -30,6 +35,17 @@ def draw_moves(seed: int, count: int, flip: bool, shift: int) -> Moves:
     return Moves(
         flip & (np.arange(count + 1) % 2 == 1), np.vstack([[0, 0], chosen]).astype(np.int32)
     )
+
+
+def distinct_moves(count: int, flip: bool, shift: int) -> Moves:
+    """At most `count`: no move, the mirror image if `flip`, and then random others."""
+    reach = range(-shift, shift + 1)
+    mirrors = (0, 1) if flip else (0,)
+    shifted = np.array([(m, i, j) for m in mirrors for i in reach for j in reach if i or j], int)
+    in_place = [(m, 0, 0) for m in mirrors]
+    others = np.random.default_rng(0).permutation(shifted.reshape(-1, 3))
+    chosen = np.vstack([in_place, others])[:count]
+    return Moves(chosen[:, 0].astype(bool), chosen[:, 1:].astype(np.int32))
 
 
 def to_unit(images: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:

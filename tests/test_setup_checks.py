@@ -16,7 +16,7 @@ from amm_jax import InputError
 from amm_jax.data.dataset import Dataset, Rows
 from amm_jax.data.decoding import Format
 from amm_jax.data.split import make_split
-from amm_jax.stages.setup_checks import check_target
+from amm_jax.stages.setup_checks import check_model
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 IMAGES = np.random.default_rng(0).integers(0, 256, (400, 12, 12, 3), np.uint8)
@@ -38,7 +38,7 @@ def memoriser(inputs):
 def check(target, images=IMAGES, labels=LABELS, is_member=IS_MEMBER):
     classes = tuple(f"class {k}" for k in range(labels.max() + 1))
     data = Dataset(Rows([images]), labels, np.arange(len(labels)).astype(str), is_member, classes)
-    return check_target(target, data, make_split(data, 0, None, 0), Format(), pytest.fail)
+    return check_model(target, data, make_split(data, 0, None, 0), Format(), pytest.fail)
 
 
 RIGHT = memoriser(IMAGES / 255 - 0.5)

@@ -187,6 +187,10 @@ class Shadows(Section):
     retrain_on: Names = []
 
 
+class References(Section):
+    steps: Annotated[int, Field(ge=0, le=10_000_000)] | None = None
+
+
 class Attacks(Section):
     names: Annotated[Names, Field(min_length=1)] | None = None
     views: Annotated[int, Field(ge=1, le=64)] = 1
@@ -245,6 +249,7 @@ class Config(Section):
     target: Target | None = None
     train: Train | None = None
     shadows: Shadows = Shadows()
+    references: References = References()
     attacks: Attacks = Attacks()
     forge: Forge = Forge()
     defence: Defence = Defence()

@@ -1,7 +1,6 @@
 """The main job: load, plan and train; report the leakage; then forge, defend and report again."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,9 +16,9 @@ from amm_jax.runtime.job import claimed
 from amm_jax.runtime.runner import Runner
 from amm_jax.scores.robust import ROBUST
 from amm_jax.scores.score import Examples, Fitted, needs_of
-from amm_jax.stages import calibrate, checks, describe, evaluate, forge, publish, stored
+from amm_jax.stages import calibrate, checks, describe, evaluate, forge, publish, references, stored
 from amm_jax.stages.diagnose import Diagnosis, diagnose
-from amm_jax.stages.load import Inputs, load, read_data
+from amm_jax.stages.load import Inputs, load
 from amm_jax.stages.measure import honest_examples, measure
 from amm_jax.stages.plan import Means, Plan, make_plan
 from amm_jax.stages.queries import Sample
@@ -32,18 +31,16 @@ from amm_jax.stages.user_code import UserCode
 def audit(config: Config, code: UserCode, folder: RunFolder, progress: Progress) -> Results:
     code = code.with_config(config)
     inputs = load(config, code, folder, progress)
-    plan = make_plan(config, code, Means.of(inputs))
-    if inputs.target is not None:
-        read = functools.partial(read_data, config.data)
-        accuracy = check_target(inputs.target, inputs.data, inputs.split, inputs.reading, read)
-        progress.say(
-            "The target is right on {:.1%} of members, {:.1%} of others.".format(*accuracy)
-        )
+    check_target(config, inputs, progress)
+    augmentation = references.augmentation(config, inputs)
+    plan = make_plan(config, code, Means.of(inputs, augmentation))
     training = Training(config, code, inputs, folder, progress)
     inputs = training.examined(orders(inputs, plan))
-    plan = make_plan(config, code, Means.of(inputs))
+    plan = make_plan(config, code, Means.of(inputs, augmentation))
     models = training.ensemble(orders(inputs, plan))
     runner = Runner(folder, progress, inputs.data.input_shape, models.target, config.run.batch_size)
+    maker = references.Maker(config, folder, runner, inputs.data, inputs.split, augmentation)
+    models = models._replace(references=maker.make(models))
     sample = Sample.of(inputs.data, inputs.split, config.data.evaluate)
     steps = _Steps(config, code, inputs, training, models, runner, sample, folder)
 
@@ -154,7 +151,7 @@ class _Steps:
             checked.doubts,
             finished=plan.whole,
             forgers={forger.name: forger.description for forger in plan.forgers},
-            setting=describe.setting(config, self.inputs, plan, self.sample),
+            setting=describe.setting(config, self.inputs, plan, self.models, self.sample),
             models=checked.models,
             calibration=describe.calibration(
                 plan.scores, examples.fitted, plan.calibrates, trials, config.defence.false_alarms

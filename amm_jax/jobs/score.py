@@ -13,6 +13,7 @@ from amm_jax.results import Setting
 from amm_jax.runtime.folder import CALIBRATION, REPORT_FILES, Location
 from amm_jax.runtime.job import claimed
 from amm_jax.scores import attacks as attack_scores
+from amm_jax.scores.combined import combined
 from amm_jax.stages import calibrate, describe, evaluate, publish, signal_examples
 from amm_jax.stages.plan import check_names
 from amm_jax.stages.user_code import UserCode
@@ -30,9 +31,10 @@ def score_signals(
 ) -> dict[str, Any]:
     """Runs every attack on a signals file, or on a folder of models whose `target` can be named."""
     queries = attack_scores.queries(1, False, 0)
-    known = attack_scores.published(queries)
-    check_names(UserCode(attacks=attacks or {}), known)
-    known += [attack_scores.custom(name, own, queries) for name, own in (attacks or {}).items()]
+    published = attack_scores.published(queries)
+    check_names(UserCode(attacks=attacks or {}), published)
+    own = [attack_scores.custom(name, attack, queries) for name, attack in (attacks or {}).items()]
+    known = [*published, *own, combined(queries, published)]
 
     found = read_signals(Path(signals), target, kind)
     margins = found.signals
@@ -51,10 +53,12 @@ def score_signals(
                 f"{folder.path} holds an audit, whose report this would replace. Use another "
                 "folder."
             )
-        examples = signal_examples.examples_of(margins)
+        examples = signal_examples.examples_of(margins, found.references, found.reference_in_mask)
         for score in scores:
             examples = calibrate.fit(score, examples)
-        values = evaluate.apply(scores, examples, examples.records)
+        values = evaluate.apply(
+            scores, examples, examples.records, found.is_member, np.arange(len(found.ids))
+        )
         records = Records(found.ids, found.labels, found.is_member, values)
         trials = records.trials()
         name = describe.short_name(str(signals))

@@ -11,6 +11,7 @@ from amm_jax.stages.load import load
 from amm_jax.stages.plan import Means, make_plan
 from amm_jax.stages.train import Training, orders
 from amm_jax.stages.user_code import UserCode
+from amm_jax.views import Augmentation
 
 
 def train_ensemble(
@@ -33,6 +34,6 @@ def train_ensemble(
     with claimed(out, (), "run" if count == 1 else f"shard-{index}-of-{count}") as folder:
         code = UserCode(None, architecture, optimizer).with_config(settings)
         inputs = load(settings, code, folder, log)
-        plan = make_plan(settings, code, Means.of(inputs))
+        plan = make_plan(settings, code, Means.of(inputs, Augmentation(*settings.moves)))
         share = orders(inputs, plan).all()[index::count]
         return [model.name for model in Training(settings, code, inputs, folder, log).obtain(share)]

@@ -16,8 +16,11 @@ _NAME = re.compile(r"step-(\d+)-([0-9a-f]{20})-[0-9a-f]{6}(\.orbax-checkpoint-tm
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, name: str, warn: Callable[[str], None]) -> None:
-        self.path, self.warn = folder.shared / "checkpoints" / name, warn
+    def __init__(
+        self, folder: RunFolder, name: str, warn: Callable[[str], None], under: str = "checkpoints"
+    ) -> None:
+        self.path = folder.shared / under / name
+        self.warn = warn
 
     def _entries(self) -> list[tuple[int, str, bool, epath.Path]]:
         """(step, digest, committed, path), the latest first. Other files are left alone."""

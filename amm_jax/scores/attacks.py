@@ -108,7 +108,8 @@ def _attack(
     def apply(parameters: Parameters, records: Measured, population: Measured) -> Any:
         return formula(signals_of(records, population), parameters)
 
-    return Score(name, title, "attack", (queries,), apply, fit, log_strength=log_strength, **traits)
+    traits |= {"log_strength": log_strength, "reads_population": True}
+    return Score(name, title, "attack", (queries,), apply, fit, **traits)
 
 
 def published(queries: Measurement, a: float | None = None, gamma: float = 1.0) -> list[Score]:

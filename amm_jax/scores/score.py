@@ -57,8 +57,11 @@ class Score:
     out_shadows: int = 0  # that each record needs
     in_shadows: int = 0
     population: int = 0  # the records that it needs there
+    reads_population: bool = False  # whether it is measured there even if it needs none
     teachers: tuple[Forger, ...] = ()  # that forge examples for it on the stand-in
     aimed_rounds: int = 0  # how often a forger then aims at its fit, for more examples
+    # If not None, `apply` gives several columns, which are cross-fitted with these earlier scores.
+    stacks: tuple[str, ...] | None = None
 
     @property
     def min_shadows(self) -> int:
@@ -74,4 +77,4 @@ def needs_of(scores: Iterable[Score]) -> list[Measurement]:
 
 
 def population_needs(scores: Iterable[Score]) -> list[Measurement]:
-    return needs_of(score for score in scores if score.role == "attack" or score.population)
+    return needs_of(score for score in scores if score.reads_population or score.population)

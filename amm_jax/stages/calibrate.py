@@ -56,7 +56,7 @@ def calibrate(
         return examples
 
     models, members, outside, population = rehearsal
-    learning = [score for score in unfitted if score.fit]
+    learning = [score for score in unfitted if score.fit and score.stacks is None]
     needs = needs_of(learning)
     sides = measure(runner, models, needs, [members, outside], "the stand-in")
     asked = population_needs(score for score in scores if score.role == "attack")

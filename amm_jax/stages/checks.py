@@ -28,8 +28,7 @@ class Checked(NamedTuple):
 
 def _model_table(models: Ensemble, sample: Sample, records: Measured) -> list[ModelRow]:
     """Each model's accuracy and median margin, on scored records that it did and did not see."""
-    is_member = np.isin(np.arange(records.size), sample.members)
-    saw = np.vstack([is_member, records.in_mask])
+    saw = np.vstack([sample.is_member, records.in_mask])
     correct, margins = (
         np.vstack([records.target[QUERIES][key][:, 0], records.shadows[QUERIES][key][..., 0]])
         for key in ("correct", "margins")

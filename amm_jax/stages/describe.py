@@ -14,11 +14,13 @@ from amm_jax.results import Calibration, Flagged, Mfd, Results, Setting
 from amm_jax.runtime.folder import FORMAT
 from amm_jax.runtime.job import hardware
 from amm_jax.scores import attacks, detectors
+from amm_jax.scores.combined import COMBINED
 from amm_jax.scores.score import Fitted, Score
 from amm_jax.stages import evaluate, verdict
 from amm_jax.stages.load import Inputs
 from amm_jax.stages.plan import Plan
 from amm_jax.stages.queries import Sample
+from amm_jax.stages.train import Ensemble
 
 
 def short_name(source: str) -> str:
@@ -40,7 +42,9 @@ def records_of(data: Dataset, sample: Sample, honest: Trial) -> Records:
     return Records(data.ids[rows], np.array(data.classes)[data.labels[rows]], is_member, scores)
 
 
-def setting(config: Config, inputs: Inputs, plan: Plan, sample: Sample) -> Setting:
+def setting(
+    config: Config, inputs: Inputs, plan: Plan, models: Ensemble, sample: Sample
+) -> Setting:
     return Setting(
         data=short_name(config.data.source or config.data.members or ""),
         input_shape=list(inputs.data.input_shape),
@@ -52,6 +56,8 @@ def setting(config: Config, inputs: Inputs, plan: Plan, sample: Sample) -> Setti
         scored=(len(sample.members), len(sample.non_members)),
         forged=min(config.forge.records, len(sample.non_members)) if plan.forgers else 0,
         shadows=inputs.shadows,
+        references={made.kind: len(made.trained_on) for made in models.references},
+        reference_steps=sum(made.steps for made in models.references),
         steps=config.forge.steps,
         norm=config.forge.norm,
         precision=config.run.precision,
@@ -103,13 +109,12 @@ def results(
     tables = evaluate.tabulate(trials, scores)
     honest = [row for row in tables.metrics if row.epsilon == 0 and row.score in attack_titles]
     best = max(honest, key=lambda row: row.auc).score if honest else None
-    headline = best or next(iter(attack_titles))
     if best:
-        parts |= {"best_attack": best, "by_class": evaluate.by_class(records, headline)}
+        parts |= {"best_attack": best, "by_class": evaluate.by_class(records, COMBINED)}
     return Results(
         format=FORMAT,
         version=amm_jax.__version__,
-        leakage=verdict.judge(records, attack_titles, headline, doubts),
+        leakage=verdict.judge(records, attack_titles, COMBINED, doubts),
         attacks=list(attack_titles),
         detectors=[score.name for score in scores if score.role == "detector"],
         titles=titles,

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Int
 
 from amm_jax import measurements, metrics
+from amm_jax.attacks.stacking import cross_fitted
 from amm_jax.measurements import Measured
 from amm_jax.report.findings import Records, Scores, Trial
 from amm_jax.results import ClassRow, Condition, Row, WorstCase
@@ -25,13 +27,22 @@ class Tables(NamedTuple):
     worst_case: list[WorstCase]
 
 
-def apply(scores: Sequence[Score], examples: Examples, records: Measured) -> Scores:
-    return {
-        score.name: np.asarray(
-            score.apply(examples.fitted[score.name], records, examples.population)
-        )
-        for score in scores
-    }
+def apply(
+    scores: Sequence[Score],
+    examples: Examples,
+    records: Measured,
+    is_member: Bool[np.ndarray, " honest"] | None,
+    sources: Int[np.ndarray, " n"],
+) -> Scores:
+    """`records` start with the honest ones, and `sources` gives the one that each was made from."""
+    values: Scores = {}
+    for score in scores:
+        found = np.asarray(score.apply(examples.fitted[score.name], records, examples.population))
+        if score.stacks is not None:
+            earlier = [values[name] for name in score.stacks if name in values]
+            found = cross_fitted(np.column_stack([found, *earlier]), is_member, sources)
+        values[score.name] = found
+    return values
 
 
 def trials(
@@ -41,7 +52,9 @@ def trials(
     # All the sets are scored as one, so that each score compiles once.
     sets = [examples.records, *(forged.measured for forged in forgeries)]
     joined = measurements.concatenate(sets)
-    values = apply(scores, examples, joined)
+    rows = np.concatenate([sample.records.rows, *(forged.queries.rows for forged in forgeries)])
+    sources = np.searchsorted(sample.records.rows, rows)
+    values = apply(scores, examples, joined, sample.is_member, sources)
     margins = joined.target[QUERIES]["margins"][:, 0]
     places = np.split(np.arange(joined.size), np.cumsum([one.size for one in sets[:-1]]))
 

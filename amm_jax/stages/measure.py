@@ -4,16 +4,19 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 
+from amm_jax import references
+from amm_jax.data.split import Index
 from amm_jax.errors import RunError
-from amm_jax.measurements import Measured, Measurement, Readings
+from amm_jax.measurements import Measured, Measurement
 from amm_jax.progress import Advance
 from amm_jax.runtime.folder import Arrays
 from amm_jax.runtime.runner import ModelHandle, Runner
 from amm_jax.scores.score import Examples, Score, needs_of, population_needs
 from amm_jax.stages import shared_trunk
 from amm_jax.stages.queries import Queries
-from amm_jax.stages.train import Ensemble
+from amm_jax.stages.train import Ensemble, References
 
 
 def ask(
@@ -62,6 +65,43 @@ def _stacked(answers: Sequence[Arrays], like: Arrays) -> Arrays:
     return jax.tree.map(lambda *rows: np.stack(rows), *answers)
 
 
+def _of_references(
+    runner: Runner,
+    need: Measurement,
+    target: ModelHandle,
+    made: References,
+    sets: Sequence[Queries],
+    advance: Advance,
+) -> list[Arrays]:
+    assert need.moves is not None
+    if made.heads is None:
+        answers = [[ask(runner, need, one, q, advance) for q in sets] for one in made.models]
+        margins = [np.stack([a["margins"] for a in each]) for each in zip(*answers, strict=True)]
+    else:
+        program = references.head_margins(need.moves)
+        shared = (target, need.moves, made.heads)
+        found = (runner.map(program, shared, (q.images, q.labels), advance=advance) for q in sets)
+        margins = [each["margins"].swapaxes(0, 1) for each in found]
+    masks = (_in_mask(made.trained_on, queries) for queries in sets)
+    return [{"margins": m, "in_mask": mask} for m, mask in zip(margins, masks, strict=True)]
+
+
+def _in_mask(trained_on: Sequence[Index], queries: Queries) -> Bool[np.ndarray, "m n"]:
+    rows = [np.isin(queries.rows, own) for own in trained_on]
+    return np.array(rows, bool).reshape(len(trained_on), len(queries))
+
+
+def _pairs(need: Measurement, models: Ensemble) -> list[tuple[ModelHandle, ModelHandle]]:
+    return list(zip(models.shadows[::2], models.shadows[1::2], strict=False))[: need.pairs]
+
+
+def _passes(need: Measurement, models: Ensemble) -> int:
+    if need.asked == "out shadows":
+        return len(_pairs(need, models))
+    made = sum(len(one.models) or 1 for one in models.references) if need.of_references else 0
+    return 1 + made + (len(models.shadows) if need.asked == "every model" else 0)
+
+
 def measure(
     runner: Runner,
     models: Ensemble,
@@ -70,40 +110,27 @@ def measure(
     what: str,
 ) -> list[Measured]:
     """A model is loaded once for all the sets."""
-    pairs = list(zip(models.shadows[::2], models.shadows[1::2], strict=False))
-    passes = sum(
-        {"target": 1, "every model": 1 + len(models.shadows), "out shadows": len(pairs[: n.pairs])}[
-            n.asked
-        ]
-        for n in needs
-    )
-    target: list[Readings] = [{} for _ in sets]
-    shadows: list[Readings] = [{} for _ in sets]
-    with runner.progress.task(f"Querying {what}", passes * sum(map(len, sets))) as advance:
+    trained_on = [shadow.trained_on for shadow in models.shadows]
+    results = [Measured(q.labels, _in_mask(trained_on, q), {}, {}, {}) for q in sets]
+    total = sum(_passes(need, models) for need in needs) * sum(map(len, sets))
+    with runner.progress.task(f"Querying {what}", total) as advance:
         for need in needs:
             if need.asked == "out shadows":
-                found = [_out_of_pair(runner, need, p, sets, advance) for p in pairs[: need.pairs]]
+                pairs = _pairs(need, models)
+                others = [_out_of_pair(runner, need, pair, sets, advance) for pair in pairs]
             else:
-                asked = models.shadows if need.asked == "every model" else ()
-                own, *found = (
-                    [ask(runner, need, model, queries, advance) for queries in sets]
-                    for model in (models.target, *asked)
-                )
-            for i in range(len(sets)):
-                if need.asked != "out shadows":
-                    target[i][need.name] = own[i]
-                if need.asked != "target":
-                    like = target[i].get(need.name, {})
-                    shadows[i][need.name] = _stacked([model[i] for model in found], like)
-    return [
-        Measured(queries.labels, in_mask(models.shadows, queries), own_readings, others)
-        for queries, own_readings, others in zip(sets, target, shadows, strict=True)
-    ]
-
-
-def in_mask(models: Sequence[ModelHandle], queries: Queries) -> np.ndarray:
-    rows = [model.saw(queries.rows) for model in models]
-    return np.array(rows, bool).reshape(len(models), len(queries))
+                asked = [models.target, *(models.shadows if need.asked == "every model" else ())]
+                own, *others = ([ask(runner, need, m, q, advance) for q in sets] for m in asked)
+                for result, answers in zip(results, own, strict=True):
+                    result.target[need.name] = answers
+            for i, result in enumerate(results if need.asked != "target" else ()):
+                like = result.target.get(need.name, {})
+                result.shadows[need.name] = _stacked([model[i] for model in others], like)
+            for made in models.references if need.of_references else ():
+                found = _of_references(runner, need, models.target, made, sets, advance)
+                for result, answers in zip(results, found, strict=True):
+                    result.references[made.kind] = answers
+    return results
 
 
 def honest_examples(

@@ -13,17 +13,28 @@ from amm_jax.forgery import aware, catalogue
 from amm_jax.forgery.forger import Forger
 from amm_jax.results import HONEST
 from amm_jax.scores import attacks, detectors, robust
+from amm_jax.scores.combined import COMBINED, combined, view_predictions
 from amm_jax.scores.label_only import label_only
 from amm_jax.scores.score import Score
 from amm_jax.stages.load import Inputs
 from amm_jax.stages.user_code import UserCode
-from amm_jax.views import Moves, draw_moves
+from amm_jax.views import Augmentation, Moves, draw_moves
 
 # One shadow stands in for the target, its complement is set aside, and a pair is its reference.
 SHADOWS_TO_CALIBRATE = 4
 _NO_GRADIENTS = "the target's gradients, which a black box does not give"
 _NO_SHADOW_GRADIENTS = "the shadows' gradients, and train.function returns black boxes"
-_RESERVED = (HONEST, "id", "label", "is_member", "mfd", "mahalanobis", "lid", *robust.NAMES)
+_RESERVED = (
+    HONEST,
+    COMBINED,
+    "id",
+    "label",
+    "is_member",
+    "mfd",
+    "mahalanobis",
+    "lid",
+    *robust.NAMES,
+)
 
 
 class Means(NamedTuple):
@@ -34,12 +45,16 @@ class Means(NamedTuple):
     has_gradients: bool = True
     data_digest: str = ""
     shadows_have_gradients: bool = True
+    augmentation: Augmentation = Augmentation(True, 1)  # the target's, as far as it is known
+    pixels: int = 0  # of an image
 
     @classmethod
-    def of(cls, inputs: Inputs) -> "Means":
+    def of(cls, inputs: Inputs, augmentation: Augmentation) -> "Means":
         pool = inputs.data.digest(inputs.split.pool)
         sizes = (inputs.shadows, len(inputs.split.population))
-        return cls(*sizes, inputs.has_gradients, pool, inputs.shadows_have_gradients)
+        height, width, _ = inputs.data.input_shape
+        gradients = inputs.shadows_have_gradients
+        return cls(*sizes, inputs.has_gradients, pool, gradients, augmentation, height * width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +106,14 @@ def _attacks(config: Config, code: UserCode, means: Means) -> list[Score]:
     settings = config.attacks
     queries = attacks.queries(settings.views, *config.moves)
     a = None if settings.rmia_a == "auto" else settings.rmia_a
-    built_in = [*attacks.published(queries, a, settings.rmia_gamma), label_only(*config.moves)]
+    views = view_predictions(means.augmentation, means.pixels)
+    built_in = [*attacks.published(queries, a, settings.rmia_gamma), label_only(views)]
     check_names(code, built_in)
     own = [attacks.custom(name, function, queries) for name, function in code.attacks.items()]
     known = {score.name: score for score in (*built_in, *own)}
-    _require_known("attacks.names", settings.names or (), known)
-    chosen = [known[name] for name in dict.fromkeys([*(settings.names or known), *code.attacks])]
+    _require_known("attacks.names", settings.names or (), [*known, COMBINED])
+    names = dict.fromkeys([*(settings.names or known), *code.attacks])
+    chosen = [known[name] for name in names if name != COMBINED]
     # With shadows in the run, every attack counts as chosen until attacks.names says otherwise.
     for score in chosen if settings.names or means.shadows else ():
         if lacking := _lacks(score, means):
@@ -104,7 +121,7 @@ def _attacks(config: Config, code: UserCode, means: Means) -> list[Score]:
                 f"{score.name} needs {lacking}. Raise shadows.count or data.population, which "
                 f"are {means.shadows} and {means.population}, or change attacks.names."
             )
-    return chosen
+    return [*chosen, combined(views, built_in)]
 
 
 def known_forgers(code: UserCode) -> dict[str, Forger]:

@@ -36,9 +36,14 @@ def write_split(folder: RunFolder, data: Dataset, split: Split, sample: Sample) 
 
 def write_signals(folder: RunFolder, examples: Examples, sample: Sample, records: Records) -> None:
     """In the form that `score` reads, and the order of records.csv."""
-    signals = signals_of(examples.records.take(sample.order), examples.population)
-    described = {"ids": records.ids, "labels": records.labels, "is_member": records.is_member}
-    folder.write(SIGNALS, archive.pack(signals._asdict() | described | {"kind": "margins"}))
+    measured = examples.records.take(sample.order)
+    signals = signals_of(measured, examples.population)
+    arrays = signals._asdict() | {"kind": "margins"}
+    arrays |= {"ids": records.ids, "labels": records.labels, "is_member": records.is_member}
+    if measured.references and np.ndim(signals.target) == 1:
+        whole = min(measured.references.values(), key=lambda kind: len(kind["in_mask"]))
+        arrays |= {"references": whole["margins"][..., 0], "reference_in_mask": whole["in_mask"]}
+    folder.write(SIGNALS, archive.pack(arrays))
 
 
 def write_report(folder: RunFolder, findings: Findings, show_ids: bool = False) -> None:

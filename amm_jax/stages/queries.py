@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Bool, Int, UInt8
 
 from amm_jax.data.dataset import Dataset, Rows
 from amm_jax.data.split import Index, Split
@@ -72,6 +72,10 @@ class Sample(NamedTuple):
 
     def side(self, side: Side) -> Queries:
         return self.records.take(self.members if side == "members" else self.non_members)
+
+    @property
+    def is_member(self) -> Bool[np.ndarray, " n"]:
+        return np.isin(np.arange(len(self.records)), self.members)
 
     @property
     def order(self) -> Index:

@@ -3,6 +3,7 @@
 Each check refuses only on strong evidence, so a model that is merely weak passes them all.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import scipy.stats
 from jaxtyping import Array, Bool, Float, Int
 
 from amm_jax import signals, significance
+from amm_jax.config import Config
 from amm_jax.data.dataset import Dataset, Rows
 from amm_jax.data.decoding import Format
 from amm_jax.data.split import Split
@@ -20,8 +22,10 @@ from amm_jax.errors import InputError
 from amm_jax.models.model import Model, for_queries, map_pixels
 from amm_jax.models.networks import Network, other_stems
 from amm_jax.program import Program
+from amm_jax.progress import Progress
 from amm_jax.runtime.mapping import map_arrays
 from amm_jax.signals import Predict
+from amm_jax.stages.load import Inputs, read_data
 from amm_jax.views import to_unit
 
 _RECORDS, _MISTAKES_TRIED, _COMPANY = 1024, 64, 8
@@ -215,7 +219,7 @@ def _require_best_reading(
         )
 
 
-def check_target(
+def check_model(
     target: Predict, data: Dataset, split: Split, reading: Format, read: Callable[[Format], Dataset]
 ) -> tuple[float, float]:
     """Its accuracy on some members and some non-members. `read` decodes the data in another way."""
@@ -232,3 +236,12 @@ def check_target(
         _require_best_reading(others, data.labels, (members, non_members), right)
     _require_sides(inside, outside, labels)
     return float(right.mean()), float((outside.argmax(1) == labels[1]).mean())
+
+
+def check_target(config: Config, inputs: Inputs, progress: Progress) -> None:
+    if inputs.target is not None:
+        read = functools.partial(read_data, config.data)
+        inside, outside = check_model(
+            inputs.target, inputs.data, inputs.split, inputs.reading, read
+        )
+        progress.say(f"The target's accuracy is {inside:.1%} on members, {outside:.1%} on others.")

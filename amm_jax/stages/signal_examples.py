@@ -50,11 +50,18 @@ def _stand_in(signals: Signals) -> StandIn | None:
     return StandIn(members, honest, _measured(population[0], population[others], nobody))
 
 
-def examples_of(signals: Signals) -> Examples:
+def examples_of(
+    signals: Signals, references: np.ndarray | None, reference_in_mask: np.ndarray | None
+) -> Examples:
     target, shadows, in_mask, population, population_shadows = map(np.asarray, signals)
     nobody = np.zeros(population_shadows.shape[:2], bool)
     reference = _measured(population, population_shadows, nobody)
-    return Examples(_measured(target, shadows, in_mask), reference, _stand_in(signals), {})
+    records = _measured(target, shadows, in_mask)
+    if references is not None and reference_in_mask is not None:
+        margins = references.reshape(len(references), len(target), -1)
+        given = {"given": {"margins": margins, "in_mask": reference_in_mask}}
+        records = records._replace(references=given)
+    return Examples(records, reference, _stand_in(signals), {})
 
 
 def lacks(score: Score, in_mask: np.ndarray) -> str | None:

@@ -20,6 +20,7 @@ from amm_jax.models.identity import training_digest
 from amm_jax.models.model import has_gradients
 from amm_jax.models.sources import Settings
 from amm_jax.progress import Progress
+from amm_jax.references import Heads
 from amm_jax.runtime import ensemble
 from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import RunFolder
@@ -55,11 +56,22 @@ class Orders(NamedTuple):
         return [order for group in self for order in group]
 
 
+class References(NamedTuple):
+    """Models of one kind that were made from the target: whole ones, or new last layers."""
+
+    kind: str
+    trained_on: Sequence[Index]
+    models: Sequence[ModelHandle] = ()
+    heads: Heads | None = None
+    steps: int = 0  # of training, for all the whole ones together
+
+
 class Ensemble(NamedTuple):
     target: ModelHandle
     shadows: Sequence[ModelHandle]  # in complementary pairs
     forger_shadows: Sequence[ModelHandle] = ()
     stand_in_forger_shadows: Sequence[ModelHandle] = ()
+    references: Sequence[References] = ()
 
     def stand_in(self) -> "Ensemble":
         """Shadow 0 as the target. Shadow 1 trained on its complement, so it is no reference."""
@@ -286,5 +298,5 @@ class Training:
         if (given := self.inputs.target) is not None:
             shape = self.inputs.data.input_shape
             trained["target"] = given_model(given, shape, self.inputs.split.members)
-        others = ([trained[order.name] for order in group] for group in wanted[1:])
-        return Ensemble(trained["target"], *others)
+        shadows, own, stand_ins = ([trained[order.name] for order in group] for group in wanted[1:])
+        return Ensemble(trained["target"], shadows, own, stand_ins)
