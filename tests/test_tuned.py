@@ -105,7 +105,8 @@ class Mixed(nn.Module):
         y = nn.Conv(8, (3, 3), feature_group_count=8)(nn.max_pool(x, (2, 2), padding="SAME"))
         y = nn.softplus(nn.Dense(8)(nn.LayerNorm()(y)))
         y *= nn.sigmoid(nn.Conv(8, (1, 1))(y.mean((1, 2), keepdims=True)))
-        x = jnp.concatenate([nn.GroupNorm(2)(x + y), x[..., 1:4]], -1)
+        maps = [nn.GroupNorm(2)(x + y), x[..., 1:4]]
+        x = jnp.concatenate([*maps, jnp.concatenate(maps, -1)[..., ::4] ** 2], -1)
         x = nn.Dropout(0.3, deterministic=not train)(jnp.pad(x, ((0, 0), (0, 1), (1, 0), (0, 0))))
         return nn.Dense(3)(nn.avg_pool(x, (2, 2), (2, 2)).reshape(len(x), -1))
 

@@ -3,6 +3,7 @@
 Accelerators use their native convolution. XLA's CPU convolution is slow on small maps and its
 gradients are slower still inside loops, so there every case is a few matrix products, which
 differentiate to any order at full speed. With the spatial axes first, none needs a transpose.
+Depthwise convolutions, which have no such product, are in `depthwise.py`.
 
 `prepare` does all the work that depends on the kernel alone, so that a query does it once.
 """

@@ -38,7 +38,8 @@ def run(graph: Graph, inputs: Sequence[Laid]) -> list[Laid]:
 
 def _is_shared(node: Node, value: Value, readers: dict[Value, list[Node | None]]) -> bool:
     """Whether XLA would compute a map again for each of its readers."""
-    return node.name in ("add", "convolve") and len(value.shape) > 2 and len(readers[value]) > 1
+    cheap = node.name in ("add", "concatenate", "convolve")
+    return cheap and len(value.shape) > 2 and len(readers[value]) > 1
 
 
 def _apply(node: Node, *inputs: Laid) -> list[Laid]:

@@ -21,6 +21,8 @@ _POOLS = {"reduce_window_max": window_max, "reduce_window_sum": window_sum}
 _FOLDED = ("add", "sub", "mul", "div")
 # Up to this width, one product that is full of zeros is faster than a thin one for each group.
 _MAX_DENSE_CHANNELS = 128
+# At a stride, Winograd's weights are nine times the kernel: so wide, reading them takes too long.
+_WIDE_CHANNELS = 256
 
 
 class _Affine(NamedTuple):
@@ -34,7 +36,7 @@ def rewrite(graph: Graph, varying: set[Value]) -> Graph:
     """`varying` holds the values that depend on the images: those are never folded."""
     readers = graph.readers()
     makers = {value: node for node in graph.nodes for value in node.outputs}
-    replaced: dict[Node, list[Node]] = {}
+    replaced = _extended_concatenations(graph)
     for node in graph.nodes:
         if node.name in _POOLS and (pool := _pool(node)):
             replaced[node] = [pool]
@@ -49,6 +51,20 @@ def rewrite(graph: Graph, varying: set[Value]) -> Graph:
             replaced[last] = _convolution(node, plan, steps, last.outputs)
     nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
     return dataclasses.replace(graph, nodes=nodes)
+
+
+def _extended_concatenations(graph: Graph) -> dict[Node, list[Node]]:
+    """Each layer of a DenseNet joins all the earlier maps. Here it adds one to the last result."""
+    results: dict[tuple[Any, ...], Value] = {}
+    replaced: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        if node.name == "concatenate":
+            parts = (node.params["dimension"], *node.inputs)
+            if parts[:-1] in results:
+                inputs = [results[parts[:-1]], parts[-1]]
+                replaced[node] = [dataclasses.replace(node, inputs=inputs)]
+            results[parts] = node.outputs[0]
+    return replaced
 
 
 def _floats_of_one_type(node: Node) -> bool:
@@ -80,7 +96,10 @@ def _plan(node: Node) -> Convolution | None:
     channels = x.shape[x_spec[1]]
     groups = params["feature_group_count"]
     dense = groups < channels <= _MAX_DENSE_CHANNELS
-    return Convolution.choose(rows, columns, channels, 1 if dense else groups)
+    plan = Convolution.choose(rows, columns, channels, 1 if dense else groups)
+    if plan.method == "winograd" and rows.stride > 1 and channels >= _WIDE_CHANNELS:
+        return dataclasses.replace(plan, method="taps")
+    return plan
 
 
 def _block_diagonal(
