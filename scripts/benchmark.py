@@ -27,15 +27,16 @@ from amm_jax.models.model import Model
 from amm_jax.runtime import devices
 from amm_jax.training import Recipe
 
-# The batches that each family forges, and its steps of forging and of training.
+# The batches that each family forges, and its steps of forging and of training. A call of
+# amm-jax's gets its memory afresh, which takes about half a step: the cheap models need many.
 FAMILY_WORK = {
-    "resnet-50": (1, 5),
-    "vit-base": (1, 3),
+    "resnet-50": (1, 8),
+    "vit-base": (1, 4),
     "mobilenetv3": (2, 16),
     "efficientnet-b0": (2, 8),
-    "convnext": (1, 4),
-    "densenet": (1, 6),
-    "swin": (1, 4),
+    "convnext": (1, 6),
+    "densenet": (1, 8),
+    "swin": (1, 5),
 }
 
 
@@ -237,11 +238,11 @@ def _own_models(
         "batch",
         *KINDS[:2],
         "first training step, s",
-        "forging's compile, s",
+        "first forging step, s",
     )
     for name, shape, batch, batches, steps in cases:
         contest = Contest(name, shape, batch, styles, batches)
-        timed = contest.time_steps(steps), contest.time("forging step", steps, repeats)
+        timed = contest.time_steps(steps), contest.time_forging(steps, repeats)
         cells = [_speed_up(ms, styles) for ms, _ in timed]
         show(_label(name, shape), batch, *cells, *(compiling for _, compiling in timed))
         jax.clear_caches()
@@ -254,7 +255,7 @@ def users(styles: dict[str, Any]) -> None:
 
 def families(styles: dict[str, Any], names: Iterable[str]) -> None:
     cases = [(name, (224, 224, 3), 8, *FAMILY_WORK[name]) for name in names]
-    _own_models("Converted from timm and transformers", cases, 1, styles)
+    _own_models("Converted from timm and transformers", cases, 0, styles)
 
 
 def all_attacks(signals: amm_jax.Signals) -> list[jax.Array]:

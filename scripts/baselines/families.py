@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amm_jax.models.extras import require
+
 CLASSES = 10
 
 
@@ -20,16 +22,14 @@ class _Logits(nn.Module):
 
 
 def _timm(name: str, **options: Any) -> nn.Module:
-    import timm
-
+    timm = require("timm", "The table of families")
     return timm.create_model(name, num_classes=CLASSES, **options)
 
 
-def _transformers(family: str, **options: Any) -> nn.Module:
+def _transformers(family: str) -> nn.Module:
     """The default configurations are microsoft/resnet-50's and google/vit-base-patch16-224's."""
-    import transformers
-
-    config = getattr(transformers, f"{family}Config")(num_labels=CLASSES, **options)
+    transformers = require("transformers", "The table of families")
+    config = getattr(transformers, f"{family}Config")(num_labels=CLASSES)
     return _Logits(getattr(transformers, f"{family}ForImageClassification")(config))
 
 
