@@ -204,6 +204,25 @@ def test_a_conversion_that_is_wrong_on_the_user_s_images_is_not_used(images):
     np.testing.assert_allclose(adopt(Sly(), SHAPE, dark)(dark), dark.mean((1, 2)) + 1, rtol=1e-5)
 
 
+class Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+@pytest.mark.parametrize(
+    "function", [Rounding.apply, lambda x: x + (x.round() - x).detach(), lambda x: x.detach()]
+)
+def test_neither_rounding_nor_a_detached_trunk_hides_the_gradient(function, images):
+    with torch.inference_mode():
+        model = adopt(Apply(function), SHAPE)
+    assert (jax.grad(lambda x: model(x).sum())(jnp.asarray(images)) == 1).all()
+
+
 def test_a_last_softmax_or_sigmoid_is_taken_off_before_it_saturates(images):
     for outputs, last in ((3, nn.Softmax(1)), (1, nn.Sigmoid())):
         body = nn.Sequential(nn.Flatten(), nn.Linear(360, outputs))

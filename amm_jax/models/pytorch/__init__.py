@@ -1,6 +1,7 @@
 """PyTorch's modules as pure JAX functions, and its checkpoints and model libraries.
 
-Only `modules`, `export`, `converted` and `callback` import PyTorch, so they are imported on use.
+Only `modules`, `export`, `autograd`, `converted` and `callback` import PyTorch, so they are
+imported on use.
 """
 
 import contextlib

@@ -15,6 +15,7 @@ from amm_jax.models.architecture import Custom, Head, Variables
 from amm_jax.models.description import Normalisation
 from amm_jax.models.functions import Function, in_jax
 from amm_jax.models.probes import probes
+from amm_jax.models.pytorch.autograd import flow
 from amm_jax.models.pytorch.callback import ThroughPyTorch
 from amm_jax.models.pytorch.export import Unconvertible, export
 from amm_jax.models.pytorch.modules import (
@@ -27,6 +28,7 @@ from amm_jax.models.pytorch.modules import (
 from amm_jax.models.pytorch.program import Program
 
 _TOLERANCE = 1e-3  # of the largest output
+_GRADIENT_TOLERANCE = 0.02  # of its norm: rounding puts a few ReLUs on the other side
 _CHECKED_IMAGES = 4
 _infer = jax.jit(Program.infer, static_argnums=0)
 
@@ -82,15 +84,24 @@ class Converted(Custom):
         classifier.assign(variables)
         return classifier
 
+    def _convert(self, shape: tuple[int, ...]) -> Program:
+        if self.classifier.normalisation is not None:
+            self.classifier.normalisation.require_channels(shape[-1])
+        images = probes(shape, _CHECKED_IMAGES)
+        expected = self.classifier.answers(images)
+        program = export(self.classifier, shape)
+        variables = self.classifier.variables()
+        _compare(program, variables, images, expected)
+        gradients = flow(self.classifier, images)
+        if gradients.custom_gradient is not None:
+            _compare_gradient(program, variables, images, gradients.custom_gradient)
+        # A trunk that is detached to freeze it still has a gradient, which a forger would use.
+        return program if gradients.reaches_images else program.without_detaching()
+
     def _whole(self, shape: tuple[int, ...]) -> Program:
         if shape not in self._inference:
-            if self.classifier.normalisation is not None:
-                self.classifier.normalisation.require_channels(shape[-1])
-            images = probes(shape, _CHECKED_IMAGES)
-            expected = self.classifier.answers(images)
             try:
-                self._inference[shape] = program = export(self.classifier, shape)
-                _compare(program, self.classifier.variables(), images, expected)
+                self._inference[shape] = self._convert(shape)
             except Unconvertible as error:
                 self._inference[shape] = error
         found = self._inference[shape]
@@ -171,3 +182,16 @@ def _compare(
     distance = np.abs(found - expected).max() if found.shape == expected.shape else np.inf
     if not distance <= _TOLERANCE * np.abs(expected).max():
         raise Unconvertible(f"the conversion's outputs are up to {distance:.2g} from PyTorch's")
+
+
+def _compare_gradient(
+    program: Program,
+    variables: Variables,
+    images: Float[np.ndarray, "b h w c"],
+    expected: Float[np.ndarray, "b h w c"],
+) -> None:
+    with jax.core.eval_context(), jax.default_matmul_precision("highest"):
+        found = jax.grad(lambda x: (_infer(program, variables, x) ** 2).sum())(images)
+        distance = np.linalg.norm(np.asarray(found) - expected)
+    if not distance <= _GRADIENT_TOLERANCE * np.linalg.norm(expected):
+        raise Unconvertible("it defines a backward pass that is not its forward pass's gradient")

@@ -51,7 +51,9 @@ def copied(module: nn.Module) -> nn.Module:
         if isinstance(value, torch.Tensor)
     }
     try:
-        return copy.deepcopy(module, known)
+        # With gradients on, a TorchScript module's copy would be part of the original's graph.
+        with torch.inference_mode(False), torch.no_grad():
+            return copy.deepcopy(module, known)
     except Exception as error:  # whatever its attributes raise
         raise InputError(
             f"The module cannot be copied ({error}), and the audit works on a copy. Remove what "

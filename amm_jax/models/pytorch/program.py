@@ -126,6 +126,10 @@ class Program(Custom):
         weight, bias = last.arguments[1:3]
         return Head(weight.name, bias and bias.name, classes_first=True)
 
+    def without_detaching(self) -> "Program":
+        steps = [s._replace(operator="alias") if s.operator == "detach" else s for s in self.steps]
+        return dataclasses.replace(self, steps=steps)
+
     def without_probabilities(self) -> "Program":
         """Returns the logits where this one returns their softmax or their sigmoid."""
         last = self._last_step()
