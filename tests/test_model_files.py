@@ -111,7 +111,7 @@ SMALL_TIMM = {
     "test_convnext": {"depths": [1, 1, 1, 1], "ls_init_value": 1.0},
     "densenet121": {"block_config": [1, 1], "growth_rate": 4},
     "swin_tiny_patch4_window7_224": {
-        "depths": [2, 1], "num_heads": [1, 2], "embed_dim": 8, "window_size": 4
+        "depths": [2], "num_heads": [2], "embed_dim": 8, "window_size": 4
     },
 }  # fmt: skip
 

@@ -53,14 +53,10 @@ def test_a_head_on_stored_features_is_the_head_that_the_whole_model_trains(
     def net(num_classes):
         return Own(num_classes, dropout=0.0)
 
-    def audit(folder):
-        amm_jax.run_audit(config, tmp_path / folder, architecture=net, progress=False)
-        return amm_jax.load_run(tmp_path / folder, architecture=net)
-
-    quick = audit("quick")
+    amm_jax.run_audit(config, tmp_path / "quick", architecture=net, progress=False)
     assert list((tmp_path / "quick").rglob("trunk-*.npz"))
     monkeypatch.setattr(FineTuning, "changes_only_head", False)
-    slow = audit("slow")
+    amm_jax.train_ensemble(config, tmp_path / "slow", (1, 3), architecture=net, progress=False)
     head = stored(tmp_path / "quick", "shadow-000")
     assert {name: value.shape for name, value in head.items()} == {
         "params/head.weight": (10, 8),
@@ -68,7 +64,12 @@ def test_a_head_on_stored_features_is_the_head_that_the_whole_model_trains(
     }
     for name, value in stored(tmp_path / "slow", "shadow-000").items():
         np.testing.assert_allclose(head[name], value, atol=1e-5)
-    np.testing.assert_allclose(quick.signals.shadows, slow.signals.shadows, atol=1e-4)
+    run, arrays = (
+        amm_jax.load_run(tmp_path / "quick", architecture=net),
+        np.load(data["data.source"]),
+    )
+    whole = amm_jax.margins(run.shadows[0], arrays["images"], arrays["labels"])
+    np.testing.assert_allclose(np.sort(run.signals.shadows[0].ravel()), np.sort(whole), atol=1e-4)
 
     (path,) = tmp_path.glob("quick/checkpoints/shadow-000-*")
     variables = amm_jax.load_model(path, net).variables

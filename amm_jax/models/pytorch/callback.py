@@ -33,7 +33,7 @@ def _in_jax(function: TorchFunction, shapes: Sequence[tuple[int, ...]]) -> Calla
     """`shapes` are those of one row of each output."""
 
     def on_host(*arrays: Array) -> list[np.ndarray]:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             return [to_numpy(y) for y in function(*(torch.tensor(np.asarray(x)) for x in arrays))]
 
     def call(_: None, rows: Rows) -> Rows:
@@ -64,6 +64,7 @@ class ThroughPyTorch:
     def __call__(self, images: Float[Array, "b h w c"]) -> Float[Array, "b out"]:
         return _in_jax(self._forward, [(self.outputs,)])([images.astype(np.float32)])[0]
 
+    @torch.inference_mode(False)
     def has_gradients(self) -> bool:
         """Whether autograd reaches the images, twice over, as the adaptive forger needs."""
         images = channels_first(probes(self.input_shape)).permute(0, 2, 3, 1)
