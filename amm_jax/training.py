@@ -45,16 +45,6 @@ class Recipe:
         )
 
 
-def cross_entropy(
-    logits: Float[Array, "b classes"], labels: Int[Array, " b"] | Float[Array, "b classes"]
-) -> Float[Array, " b"]:
-    """Against a class for each row, or against a probability for each class."""
-    logits = logits.astype(jnp.float32)
-    if labels.ndim == 1:
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return optax.softmax_cross_entropy(logits, labels)
-
-
 class State(NamedTuple):
     variables: Variables
     optimizer: PyTree
@@ -114,7 +104,7 @@ class Trainer:
         state: State,
         key: PRNGKeyArray,
         images: UInt8[Array, "b h w c"],
-        labels: Int[Array, " b"] | Float[Array, "b classes"],
+        labels: Int[Array, " b"],
     ) -> State:
         view_key, dropout_key = jax.random.split(key)
         x = kept(
@@ -126,7 +116,8 @@ class Trainer:
             logits, changed = apply_training_tuned(
                 self.architecture, variables, x, dropout_key, self.frozen
             )
-            return cross_entropy(logits, labels).mean(), changed
+            logits = logits.astype(jnp.float32)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), changed
 
         params = self.trained(state.variables)
         (value, changed), gradients = jax.value_and_grad(loss, has_aux=True)(params)
@@ -146,7 +137,7 @@ class Trainer:
         count: Int[Array, ""],
         batches: Int[Array, "steps batch"],
         images: UInt8[Array, "n h w c"],
-        labels: Int[Array, " n"] | Float[Array, "n classes"],
+        labels: Int[Array, " n"],
     ) -> State:
         """Steps `start` to `start + count`, on the first `count` of `batches`."""
         key = jax.random.split(jax.random.key(seed))[1]

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 # One compilation cache for the test session and its subprocesses, and never the user's.
 if "AMM_JAX_TEST_CACHE" not in os.environ:
@@ -24,6 +25,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
+RELEASED = "df7bbd0"
 # A whole audit in seconds: the paper's forger, every attack, and no robust score.
 SMALL = {
     "base": "digits",
@@ -77,6 +79,18 @@ def small_run(tmp_path_factory):
     return out, amm_jax.run_audit(small(), out, progress=False)
 
 
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The files of the release that wrote format 1."""
+    command = ["git", "-C", Path(__file__).parent.parent, "archive", RELEASED]
+    archive = subprocess.run(command, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
@@ -86,6 +100,21 @@ def rng():
 def strict_ranks():
     with jax.numpy_rank_promotion("raise"):
         yield
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The names of the programs that run, as opposed to being read back, while the test runs."""
+    from amm_jax.runtime import runner
+
+    names, real = [], runner.map_records
+
+    def counting(program, *arguments):
+        names.append(program.name)
+        return real(program, *arguments)
+
+    monkeypatch.setattr(runner, "map_records", counting)
+    return names
 
 
 @pytest.fixture

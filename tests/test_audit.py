@@ -3,10 +3,11 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import auc_of, small
+from conftest import auc_of, finish, small, start
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 
@@ -83,21 +84,39 @@ def test_the_paper_s_effects(small_run):
     assert auc_of(results, "ar_loss", "mfa") > auc_of(results, "loss", "mfa") + 0.1
 
 
-def test_the_same_run_computes_nothing_again(small_run, rerun, compilations):
+def test_the_same_run_computes_nothing_again(small_run, rerun, computed):
     assert rerun() == (small_run[1], [])
-    assert not [name for name in compilations if "on_device" in name or "run" in name]
+    assert computed == []
 
 
-def test_a_new_epsilon_trains_and_compiles_nothing(small_run, rerun, compilations):
+def test_a_stage_is_keyed_by_the_code_that_computes_it(small_run, tmp_path):
+    out = shutil.copytree(small_run[0], tmp_path / "run")
+    package = shutil.copytree(Path(amm_jax.__file__).parent, tmp_path / "edited/amm_jax")
+    objectives = package / "forgery/objectives.py"
+    objectives.write_text(
+        objectives.read_text().replace("return jax.nn.log_sig", "return -jax.nn.log_sig")
+    )
+    command = ("audit", out / "config.resolved.toml", "--out", out)
+    finish(start(*command, PYTHONPATH=str(package.parent), PYTHONSAFEPATH="1"))
+    assert checkpoints(out) == checkpoints(small_run[0])
+    results = amm_jax.load_run(out).results
+    assert (
+        results.row("loss", "mfa").auc
+        > results.row("loss").auc
+        > auc_of(small_run[1], "loss", "mfa")
+    )
+
+
+def test_a_new_epsilon_trains_nothing_and_only_forges(small_run, rerun, computed):
     results, trained = rerun(forge__epsilon="4/255")
-    assert trained == [] and not [name for name in compilations if "on_device" in name]
+    assert trained == [] and sum(name.startswith("forge") for name in computed) == 2
     assert auc_of(results, "loss") == auc_of(small_run[1], "loss")
     assert auc_of(results, "loss", "mfa") > auc_of(small_run[1], "loss", "mfa")
 
 
-def test_more_shadows_train_only_the_new_ones_and_compile_no_training(rerun, compilations):
+def test_more_shadows_train_only_the_new_ones_and_forge_nothing_again(rerun, computed):
     assert rerun(shadows__count=7)[1] == ["shadow-004", "shadow-005", "shadow-006"]
-    assert not [name for name in compilations if "run" in name or "on_device" in name]
+    assert computed and all(name.startswith("predictions") for name in computed)
 
 
 @pytest.mark.parametrize(
@@ -176,3 +195,57 @@ def test_hiding_alters_the_members_and_lowers_the_auc(small_run, tmp_path):
         assert (row.positives, row.negatives) == (150, 200)
         assert row.auc < auc_of(results, "loss") - 0.2
     assert auc_of(results, "rmia", "hide") < 0.5
+
+
+def test_the_leakage_is_out_before_any_forging_starts(small_run, tmp_path, capsys):
+    def broken(predict, image, label):
+        raise RuntimeError("the forger broke")
+
+    out = shutil.copytree(small_run[0], tmp_path / "run")
+    with pytest.raises(RuntimeError, match="the forger broke"):
+        amm_jax.run_audit(small(), out, forgers={"broken": broken})
+    said = capsys.readouterr().err
+    assert 0 < said.index("How much does the model leak?") < said.index("Forging")
+    results = amm_jax.load_run(out).results
+    assert not results.finished and results["leakage"] == small_run[1]["leakage"]
+
+
+def test_signals_npz_gives_score_the_audit_s_attacks(small_run, tmp_path):
+    again = amm_jax.score_signals(small_run[0] / "signals.npz", tmp_path)
+    for name in ("loss", "attack_r", "lira_online", "lira_offline", "rmia_online"):
+        assert auc_of(again, name) == pytest.approx(auc_of(small_run[1], name), abs=1e-4)
+
+
+def test_load_run_gives_the_models_curves_and_figures(small_run):
+    run, digits = amm_jax.load_run(small_run[0]), load_digits()
+    assert run.results.as_dict() == small_run[1] and len(run.shadows) == 4
+    rows = run.records.ids.astype(int)
+    images = np.rint(digits.images[rows, ..., None] * 255 / 16).astype(np.uint8)
+    for model, margins in (
+        (run.target, run.signals.target),
+        (run.shadows[3], run.signals.shadows[3]),
+    ):
+        np.testing.assert_allclose(
+            amm_jax.margins(model, images, digits.target[rows]), margins, atol=1e-4
+        )
+    for against in ("clean", "mfa"):
+        fpr, tpr = run.roc("rmia", against)
+        assert np.trapezoid(tpr, fpr) == pytest.approx(auc_of(small_run[1], "rmia", against))
+    assert set(run.figures) == {path.stem for path in small_run[0].glob("figures/*.png")}
+    assert run.figures["tnr_tpr"]().axes[0].get_title() == "Against mfa at ε = 16/255"
+    assert run.results.leakage.verdict in run._repr_html_()
+
+
+def test_the_adaptive_forger_measures_the_norm_that_the_defender_does(rerun):
+    def median_gap(norm):
+        rerun(
+            defence__norm=norm,
+            forge__methods="adaptive",
+            forge__adaptive_weights=2.0,
+            forge__steps=100,
+        )
+        forged = np.load(rerun.out / "findings.npz")["trials/0/negatives/mfd"]
+        run = amm_jax.load_run(rerun.out)
+        return np.median(forged) - np.median(run.scores["mfd"][run.is_member])
+
+    assert median_gap(2) == pytest.approx(median_gap(1), abs=0.4)  # the norms' logs differ by 1.8

@@ -163,3 +163,29 @@ def test_what_cannot_be_promised_is_refused(run, small_run, tmp_path):
         amm_jax.verify_claims(images, images, tmp_path / "out")
     with pytest.raises(amm_jax.InputError, match="not empty"):
         amm_jax.forge_images(run[0], images, images)
+
+
+def test_eot_matched_is_the_same_forger_in_the_audit_and_on_arrays(run, tmp_path):
+    members, others = rows_of(run, "member"), rows_of(run, "spare")
+    np.savez(tmp_path / "claims.npz", images=PIXELS[others], labels=DIGITS.target[others])
+    files = amm_jax.forge_images(
+        run[0], tmp_path / "claims.npz", tmp_path / "f", "eot_matched", progress=False
+    )
+    from_audit = np.stack([np.asarray(Image.open(file)) for file in files])
+    from_arrays = (
+        255
+        * amm_jax.forge(
+            amm_jax.load_run(run[0]).target,
+            PIXELS[others, ..., None],
+            DIGITS.target[others],
+            16 / 255,
+            method="eot_matched",
+            members=(PIXELS[members, ..., None], DIGITS.target[members]),
+            flip=False,
+            shift=1,
+        ).images[..., 0]
+    )
+    sizes = [
+        np.abs(forged - PIXELS[others].astype(float)).mean() for forged in (from_audit, from_arrays)
+    ]
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.2)

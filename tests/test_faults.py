@@ -5,8 +5,11 @@ import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 import time
 
+import filelock
 import numpy as np
 import pytest
 from conftest import finish, small, start
@@ -191,3 +194,38 @@ def test_a_bucket_s_path_is_kept_and_needs_no_lock():
     folder = RunFolder(epath.Path("gs://bucket/sweep/cells/a"), levels_up=2)
     with folder.lock():
         assert str(folder.shared) == "gs://bucket/sweep" and not folder.is_local
+
+
+@pytest.mark.parametrize("name", ["results.json", "report.html", "signals.npz", "figures/roc.png"])
+def test_a_user_s_file_under_one_of_our_names_is_never_replaced(small_run, tmp_path, name):
+    out = shutil.copytree(small_run[0], tmp_path / "run")
+    (out / name).write_text('{"mine": true}')
+    with pytest.raises(amm_jax.InputError, match=f"holds {name}, which amm-jax did not write"):
+        amm_jax.run_audit(small(), out, progress=False)
+    assert (out / name).read_text() == '{"mine": true}'
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.EACCES])
+def test_a_read_only_folder_is_refused_and_can_still_be_read(small_run, monkeypatch, code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
+    monkeypatch.setattr(type(epath.Path("/")), "write_bytes", refuse)
+    with pytest.raises(amm_jax.InputError, match="Give a folder that can be written to"):
+        amm_jax.run_audit(small(), small_run[0], progress=False)
+    assert len(amm_jax.load_run(small_run[0]).shadows) == 4
+
+
+INTERRUPTED_IN_A_CALLBACK = """
+import gc, os, signal, time
+from amm_jax.runtime import launch
+launch.stop_on_interrupt()
+gc.callbacks.append(lambda *_: (os.kill(os.getpid(), signal.SIGINT), time.sleep(1)))
+gc.collect()
+"""
+
+
+def test_ctrl_c_ends_the_command_even_where_python_would_drop_it():
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED_IN_A_CALLBACK], capture_output=True)
+    assert done.returncode == 130 and done.stderr.strip().startswith(b"Interrupted")

@@ -152,7 +152,14 @@ def in_pytorch(images, labels, seed):
     module[1].bias.data = torch.tensor(fit.intercept_).float()
     return module
 
+def in_jax(images, labels, seed):
+    log(seed)
+    fit = LogisticRegression(C=100, max_iter=500).fit(images[..., 0].reshape(-1, 64), labels)
+    weights, bias = fit.coef_.T.astype("f"), fit.intercept_.astype("f")
+    return lambda images: images[..., 0].reshape(len(images), -1) @ weights + bias
+
 def in_numpy(images, labels, seed):
+    log(seed)
     fit = LogisticRegression(C=100, max_iter=500).fit(images[..., 0].reshape(-1, 64), labels)
     return lambda images: fit.predict_proba(images[..., 0].reshape(-1, 64))
 """
@@ -171,7 +178,6 @@ def test_the_user_s_training_code_is_sharded_stored_and_keyed(tmp_path, data):
     results = amm_jax.run_audit(config, tmp_path / "run", progress=False)
     assert len(set(calls())) == len(calls()) == 3
     assert all(model["train_accuracy"] == 1 for model in results["models"])
-    assert "pickle" not in stored(tmp_path / "run", "shadow-000")
 
     boxed = amm_jax.run_audit(
         config | {"train.function": f"{code}:in_numpy", "forge.methods": ["transfer"]},
@@ -180,6 +186,16 @@ def test_the_user_s_training_code_is_sharded_stored_and_keyed(tmp_path, data):
     )
     assert auc_of(boxed, "attack_r") == pytest.approx(auc_of(results, "attack_r"), abs=0.01)
     assert {line.partition(":")[0] for line in boxed["left_out"]} >= {"mfd", "transfer"}
+
+    assert list(stored(tmp_path / "boxed", "shadow-000")) == ["answers"]
+
+    in_jax = config | {"train.function": f"{code}:in_jax", "forge.methods": ["mfa", "adaptive"]}
+    amm_jax.train_ensemble(in_jax, tmp_path / "jax", progress=False)
+    before = calls()
+    exported = amm_jax.run_audit(in_jax, tmp_path / "jax", progress=False)
+    assert calls() == before
+    assert auc_of(exported, "attack_r") == pytest.approx(auc_of(results, "attack_r"), abs=0.01)
+    assert auc_of(exported, "loss", "mfa") < auc_of(exported, "loss")
 
     code.write_text(OWN_CODE.replace("C=100", "C=10"))
     amm_jax.train_ensemble(config, tmp_path / "run", (0, 3), progress=False)

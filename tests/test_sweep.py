@@ -3,6 +3,7 @@ import csv
 import numpy as np
 import pytest
 from conftest import auc_of
+from sklearn.datasets import load_digits
 
 import amm_jax
 from amm_jax.config import reading
@@ -75,3 +76,28 @@ def test_bad_sweeps(tmp_path, text, message):
     (tmp_path / "sweep.toml").write_text(text)
     with pytest.raises(amm_jax.InputError, match=message):
         amm_jax.run_sweep(tmp_path / "sweep.toml", tmp_path / "out")
+
+
+def test_a_sweep_keeps_warnings_and_each_epsilon_s_honest_row(small_file, small_run, tmp_path):
+    digits = load_digits()
+    images = np.rint(digits.images[:400] * 255 / 16).astype(np.uint8)
+    images[200:] //= 2
+    np.savez(
+        tmp_path / "d.npz",
+        images=images,
+        labels=digits.target[:400],
+        is_member=np.arange(400) < 200,
+    )
+    (tmp_path / "sweep.toml").write_text(
+        "[set]\ndata.source = 'd.npz'\nmodel.name = 'mlp'\nshadows.count = 4\ndefence.robust = false\n"
+        "train = { epochs = 20, batch_size = 50, learning_rate = 0.05, flip = false, shift = 0 }\n"
+        "forge = { methods = ['mfa'], steps = 16 }\n[grid]\nforge.epsilon = ['1/255', '64/255']\n"
+        "[show]\nscores = ['ar_loss']\n"
+    )
+    found = amm_jax.run_sweep(tmp_path / "sweep.toml", tmp_path / "out", progress=False)
+    tables = (tmp_path / "out/tables.md").read_text()
+    honest = [r for r in found["rows"] if (r["score"], r["against"]) == ("ar_loss", "clean")]
+    for row, epsilon in zip(honest, ("1/255", "64/255"), strict=True):
+        assert f"| clean | 0/255, calibrated at {epsilon} | {row['auc']:.3f} |" in tables
+        assert row["leak_shown"] is None and "told apart without the model" in row["warnings"]
+    assert len(found["warnings"]) == 2 and tables.count("told apart without the model (") == 2

@@ -1,6 +1,5 @@
-"""What a job may start from and learn from."""
+"""What a job may start from."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -27,13 +26,6 @@ def trained(trainer, images, labels, start=None, seed=0):
     )
     train([job], 1e9, lambda _: None)
     return saved[-1].variables
-
-
-def test_soft_labels_are_learnt_as_probabilities():
-    recipe = recipe_with(epochs=200, batch_size=8, learning_rate=0.5, weight_decay=0)
-    wanted = np.array([0.6, 0.3, 0.1])
-    variables = trained(Trainer(BIAS_ONLY, recipe, (2, 2, 1), 1), IMAGES, np.tile(wanted, (8, 1)))
-    np.testing.assert_allclose(jax.nn.softmax(variables["params"]), wanted, atol=1e-3)
 
 
 def test_a_job_starts_from_given_variables():

@@ -24,28 +24,13 @@ class OnnxModel:
     """Gives the file its images channels first, last or flat, as its input's shape asks."""
 
     def __init__(self, path: epath.Path, normalisation: Normalisation | None = None) -> None:
-        self._open(path, path.read_bytes(), normalisation)
-
-    def __getstate__(self) -> tuple[str, bytes, Normalisation | None]:
-        return self._state
-
-    def __setstate__(self, state: tuple[str, bytes, Normalisation | None]) -> None:
-        self._open(epath.Path(state[0]), *state[1:], from_memory=True)
-
-    def _open(
-        self,
-        path: epath.Path,
-        content: bytes,
-        normalisation: Normalisation | None,
-        from_memory: bool = False,
-    ) -> None:
-        self._state = (path.name, content, normalisation)
+        content = path.read_bytes()
         runtime = extras.require("onnxruntime", f"Running {path.name}")
         runtime.disable_telemetry_events()
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # errors are raised, and need not be printed too
         # A large model keeps its weights in files beside it, which are found by its path.
-        model = content if from_memory or not os.path.exists(path) else os.fspath(path)
+        model = os.fspath(path) if os.path.exists(path) else content
         try:
             self._session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime has no common error type

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, PyTree, UInt8
+from jaxtyping import Int, PyTree, UInt8
 
 from amm_jax.errors import RunError
 from amm_jax.models.architecture import Variables
@@ -33,15 +33,10 @@ class Job:
     trainer: Trainer
     seed: int
     images: Records
-    labels: Int[np.ndarray, " n"] | Float[np.ndarray, "n classes"]  # classes, or probabilities
+    labels: Int[np.ndarray, " n"]
     resume: Callable[[State], tuple[int, State] | None]  # given a state of the right structure
     save: Callable[[int, State], None]
     start: Variables | None = None  # in place of weights drawn from the seed
-
-    def labels_of(
-        self, rows: Int[np.ndarray, " n"]
-    ) -> Int[np.ndarray, " n"] | Float[np.ndarray, "n classes"]:
-        return self.labels[rows].astype(np.int32 if self.labels.ndim == 1 else np.float32)
 
 
 _init = jax.jit(Trainer.init, static_argnums=0, compiler_options=devices.QUICK_COMPILE)
@@ -87,7 +82,7 @@ def _train_round(
 
     def load(rows: Sequence[np.ndarray]) -> PyTree:
         pairs = zip(slots, rows, strict=True)
-        return place(_stack([(job.images[r], job.labels_of(r)) for job, r in pairs]))
+        return place(_stack([(job.images[r], job.labels[r].astype(np.int32)) for job, r in pairs]))
 
     batch, image_bytes = trainer.recipe.batch_size, int(np.prod(trainer.input_shape))
     resident = trainer.steps_per_epoch * batch * image_bytes <= devices.data_allowance()
@@ -142,7 +137,7 @@ def _save(job: Job, step: int, state: State) -> None:
 def train(jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int], None]) -> None:
     """Trains each job to its end, saving on the way. `advance` counts the steps."""
     local = jax.local_device_count()
-    for _, run in itertools.groupby(jobs, lambda job: (job.trainer, job.labels.ndim)):
+    for _, run in itertools.groupby(jobs, lambda job: job.trainer):
         alike = list(run)
         for start in range(0, len(alike), local):
             _train_round(alike[start : start + local], checkpoint_seconds, advance)

@@ -13,7 +13,7 @@ from amm_jax.models import portable
 from amm_jax.models.model import adopt, count_outputs
 from amm_jax.models.tensors import Tensors
 from amm_jax.signals import Predict
-from amm_jax.stages.source_digest import pickled_by_value, source_digest
+from amm_jax.stages.source_digest import source_digest
 
 TrainFunction = Callable[[Float[np.ndarray, "n h w c"], Int[np.ndarray, " n"], int], Any]
 _TRIED_IMAGES = 64
@@ -31,8 +31,7 @@ class OwnTraining:
 
     def train(
         self, images: UInt8[np.ndarray, "n h w c"], labels: Int[np.ndarray, " n"], seed: int
-    ) -> Tensors:
-        """The trained model, as a checkpoint's arrays."""
+    ) -> Predict:
         trained = self.function(images / np.float32(255), labels.astype(np.int64), seed)
         if not callable(trained):
             raise InputError(
@@ -46,8 +45,41 @@ class OwnTraining:
                 f"train.function returned a model with {outputs} outputs for {self.classes} "
                 "classes. Give it an output for every class, also for one that its images lack."
             )
-        with pickled_by_value():
-            return portable.to_tensors(model, self.input_shape)
+        return model
 
     def restore(self, stored: Tensors) -> Predict:
+        if portable.ANSWERS in stored:
+            raise InputError(
+                "train.function returned black boxes, which only a pickle could hold, so this run "
+                "did not store them. Let it return PyTorch modules or JAX functions."
+            )
         return portable.from_tensors(stored)
+
+
+class BlackBoxes:
+    """The models that cannot be stored. One is trained again if a later run has new questions."""
+
+    def __init__(self, own: OwnTraining) -> None:
+        self.own = own
+        self.held: dict[str, Predict] = {}
+
+    def keep(self, key: str, model: Predict) -> Tensors:
+        """The arrays for its checkpoint."""
+        arrays = portable.to_tensors(model, self.own.input_shape)
+        if portable.ANSWERS in arrays:
+            self.held[key] = model
+        return arrays
+
+    def load(self, key: str, stored: Tensors, train: Callable[[], Predict], exact: bool) -> Predict:
+        """Another draw of a shadow serves as well as the first, so it need not be `exact`."""
+        if portable.ANSWERS not in stored:
+            return self.own.restore(stored)
+        if key not in self.held:
+            answers = self.keep(key, train())[portable.ANSWERS]
+            if exact and not np.allclose(answers, stored[portable.ANSWERS], rtol=1e-3, atol=1e-3):
+                raise InputError(
+                    "train.function gave another target for the same seed, and the first was a "
+                    "black box that could not be stored. Make it follow its seed, or use a new "
+                    "folder."
+                )
+        return self.held[key]

@@ -1,6 +1,5 @@
 """A digest of the user's Python code, for functions that cannot be lowered to a program."""
 
-import contextlib
 import functools
 import inspect
 import site
@@ -10,11 +9,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 
-import cloudpickle
 import numpy as np
 
 from amm_jax.digest import digest
-from amm_jax.stages.user_code import FILE_MODULE
 
 _PLAIN = (bool, int, float, str, bytes, Path, type(None))
 _BOOKKEEPING = {"__firstlineno__", "__slotnames__"}
@@ -125,16 +122,3 @@ def source_digest(function: object) -> str:
     reader = _Reader()
     reader.add(function)
     return digest(reader.parts)
-
-
-@contextlib.contextmanager
-def pickled_by_value() -> Iterator[None]:
-    """Pickles hold the code of files that a config names, whose modules are named for a path."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(FILE_MODULE)]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)

@@ -13,11 +13,10 @@ from amm_jax.config.schema import Train
 from amm_jax.data.dataset import Rows
 from amm_jax.data.split import Index
 from amm_jax.digest import digest, seed_from
-from amm_jax.models import tensors
+from amm_jax.models import portable, tensors
 from amm_jax.models.architecture import Architecture, Variables, with_precision
 from amm_jax.models.fine_tuning import FineTuning, HeadAlone
 from amm_jax.models.identity import training_digest
-from amm_jax.models.model import has_gradients
 from amm_jax.models.sources import Settings
 from amm_jax.progress import Progress
 from amm_jax.references import Heads
@@ -29,7 +28,7 @@ from amm_jax.runtime.train import Job, Records
 from amm_jax.stages.handles import Restorer, given_model, trunk_of
 from amm_jax.stages.load import Inputs
 from amm_jax.stages.making import Making
-from amm_jax.stages.own_training import OwnTraining
+from amm_jax.stages.own_training import BlackBoxes, OwnTraining
 from amm_jax.stages.plan import Plan
 from amm_jax.stages.queries import Images, Queries
 from amm_jax.stages.shared_trunk import trunk_features
@@ -140,6 +139,7 @@ class Training:
         self.recipe = _recipe(config, code.optimizer)
         self._identity = functools.cache(self._identify)
         self._restorer = None if inputs.making is None else Restorer(inputs.making)
+        self._boxes = BlackBoxes(inputs.making) if isinstance(inputs.making, OwnTraining) else None
 
     def _identify(self, making: Making, trainer: Trainer) -> str:
         identity = training_digest(trainer, making.built_in, self.config.run.precision)
@@ -246,15 +246,29 @@ class Training:
             jobs.append(self._job(making, order, checkpoints, trainer, own, start))
         return jobs
 
+    def _own_model(self, own: OwnTraining, order: Order) -> Predict:
+        images = self._images(order.forged).take(order.rows)[:]
+        return own.train(images, self.inputs.data.labels[order.rows], self._seed(order))
+
     def _own_jobs(
-        self, own: OwnTraining, wanted: Sequence[Order], at: Sequence[Checkpoints]
+        self, boxes: BlackBoxes, wanted: Sequence[Order], at: Sequence[Checkpoints]
     ) -> list[ensemble.Call]:
         def train(order: Order, checkpoints: Checkpoints) -> None:
-            images = self._images(order.forged).take(order.rows)[:]
-            arrays = own.train(images, self.inputs.data.labels[order.rows], self._seed(order))
-            checkpoints.save(1, arrays, {"input_shape": own.input_shape})
+            arrays = boxes.keep(checkpoints.path.name, self._own_model(boxes.own, order))
+            checkpoints.save(1, arrays, {"input_shape": boxes.own.input_shape})
 
         return [functools.partial(train, *pair) for pair in zip(wanted, at, strict=True)]
+
+    def _handle(self, order: Order, checkpoints: Checkpoints, content: str) -> ModelHandle:
+        assert self._restorer is not None
+        handle = self._restorer.handle(order.name, checkpoints, content, order.rows)
+        if (boxes := self._boxes) is None:
+            return handle
+        read = _reader(checkpoints, content)
+        train = functools.partial(self._own_model, boxes.own, order)
+        key = checkpoints.path.name
+        exact = order.name == "target"
+        return dataclasses.replace(handle, load=lambda: boxes.load(key, read(), train, exact))
 
     def obtain(self, wanted: Sequence[Order]) -> list[ModelHandle]:
         """The orders must have the same `forged`."""
@@ -273,13 +287,14 @@ class Training:
         def jobs(missing: Sequence[int]) -> Sequence[Job | ensemble.Call]:
             chosen = [wanted[i] for i in missing]
             at = [each[i].checkpoints for i in missing]
-            if isinstance(making, OwnTraining):
-                return self._own_jobs(making, chosen, at)
+            if self._boxes is not None:
+                return self._own_jobs(self._boxes, chosen, at)
+            assert isinstance(making, Making)
             return self._jobs(making, chosen, at)
 
         contents = ensemble.obtain(each, jobs, self.config.run.checkpoint_seconds, self.progress)
         return [
-            self._restorer.handle(order.name, one.checkpoints, content, order.rows)
+            self._handle(order, one.checkpoints, content)
             for order, one, content in zip(wanted, each, contents, strict=True)
         ]
 
@@ -289,7 +304,8 @@ class Training:
         if not isinstance(inputs.making, OwnTraining):
             return inputs
         (first,) = self.obtain(wanted.all()[:1])
-        own = has_gradients(first.load())
+        checkpoints = self._checkpoints(wanted.all()[0], inputs.making.digest)
+        own = portable.ANSWERS not in _reader(checkpoints, str(first.content))()
         of_target = own if inputs.target is None else inputs.has_gradients
         return inputs._replace(has_gradients=of_target, shadows_have_gradients=own)
 

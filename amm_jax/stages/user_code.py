@@ -18,12 +18,10 @@ from amm_jax.digest import digest
 from amm_jax.errors import InputError
 from amm_jax.forgery.forger import Forger
 
-FILE_MODULE = "_amm_jax_user_"  # starts the name of a module that was run from its file
-
 
 @functools.cache
 def _run_file(path: Path, content: bytes) -> ModuleType:
-    module = ModuleType(f"{FILE_MODULE}{digest(str(path), content.hex())}")
+    module = ModuleType(f"_amm_jax_user_{digest(str(path), content.hex())}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     # Not through an import, whose bytecode cache could lag.
