@@ -89,7 +89,8 @@ def test_a_sweep_keeps_warnings_and_each_epsilon_s_honest_row(small_file, small_
         is_member=np.arange(400) < 200,
     )
     (tmp_path / "sweep.toml").write_text(
-        "[set]\ndata.source = 'd.npz'\nmodel.name = 'mlp'\nshadows.count = 4\ndefence.robust = false\n"
+        "[set]\ndata.source = 'd.npz'\nmodel.name = 'mlp'\nshadows.count = 4\n"
+        "defence.robust = false\n"
         "train = { epochs = 20, batch_size = 50, learning_rate = 0.05, flip = false, shift = 0 }\n"
         "forge = { methods = ['mfa'], steps = 16 }\n[grid]\nforge.epsilon = ['1/255', '64/255']\n"
         "[show]\nscores = ['ar_loss']\n"

@@ -18,7 +18,7 @@ from amm_jax.stages.making import Making
 from amm_jax.stages.own_training import OwnTraining
 
 
-def _reader(checkpoints: Checkpoints, content: str) -> Callable[[], Tensors]:
+def reader(checkpoints: Checkpoints, content: str) -> Callable[[], Tensors]:
     def read() -> Tensors:
         found = checkpoints.latest()
         if found is None or found[1] != content:
@@ -44,7 +44,7 @@ class Restorer:
         self.trunk = None if self.shared is None else trunk_of(self.shared)
 
     def handle(self, name: str, checkpoints: Checkpoints, content: str, rows: Index) -> ModelHandle:
-        read = _reader(checkpoints, content)
+        read = reader(checkpoints, content)
         key = checkpoints.path.name
         parts = None
         if self.shared is not None and self.trunk is not None:

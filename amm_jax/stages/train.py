@@ -25,7 +25,8 @@ from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import RunFolder
 from amm_jax.runtime.runner import ModelHandle, Runner
 from amm_jax.runtime.train import Job, Records
-from amm_jax.stages.handles import Restorer, given_model, trunk_of
+from amm_jax.signals import Predict
+from amm_jax.stages.handles import Restorer, given_model, reader, trunk_of
 from amm_jax.stages.load import Inputs
 from amm_jax.stages.making import Making
 from amm_jax.stages.own_training import BlackBoxes, OwnTraining
@@ -264,7 +265,7 @@ class Training:
         handle = self._restorer.handle(order.name, checkpoints, content, order.rows)
         if (boxes := self._boxes) is None:
             return handle
-        read = _reader(checkpoints, content)
+        read = reader(checkpoints, content)
         train = functools.partial(self._own_model, boxes.own, order)
         key = checkpoints.path.name
         exact = order.name == "target"
@@ -305,7 +306,7 @@ class Training:
             return inputs
         (first,) = self.obtain(wanted.all()[:1])
         checkpoints = self._checkpoints(wanted.all()[0], inputs.making.digest)
-        own = portable.ANSWERS not in _reader(checkpoints, str(first.content))()
+        own = portable.ANSWERS not in reader(checkpoints, str(first.content))()
         of_target = own if inputs.target is None else inputs.has_gradients
         return inputs._replace(has_gradients=of_target, shadows_have_gradients=own)
 
