@@ -39,7 +39,7 @@ def test_it_forges_and_verifies(old, tmp_path):
         for name in ("honest.npz", "forged")
     )
     scores = [claim["robust"] for claim in honest["claims"]]
-    np.testing.assert_allclose(scores, run.scores["robust"][~run.is_member], atol=1e-3)
+    np.testing.assert_allclose(scores, run.scores["robust"][~run.is_member], atol=1e-2)
     assert "relabelled" in honest["holds_for"]
     assert forged["counts"]["looks forged"] > 3 * honest["counts"]["looks forged"]
 

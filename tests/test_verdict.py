@@ -91,4 +91,4 @@ def test_combined_does_not_learn_sides_that_differ_only_in_difficulty(rng):
     for margins in (signals.target, signals.shadows):
         margins -= 3 * is_member  # a score that read the shadows alone would have 0.85
     values = scored(signals, is_member).scores["combined"]
-    assert metrics.auc(values[is_member], values[~is_member]) == pytest.approx(0.5, abs=0.04)
+    assert metrics.auc(values[is_member], values[~is_member]) < 0.52

@@ -4,6 +4,7 @@ import numpy as np
 import scipy.optimize
 from jaxtyping import Bool, Float, Int
 from scipy.special import expit
+from threadpoolctl import ThreadpoolController
 
 from amm_jax import metrics
 
@@ -25,6 +26,7 @@ def _standardised(columns: Columns, honest: int) -> Columns:
     return drawn / np.maximum(drawn[:honest].std(0), 1e-9)
 
 
+@ThreadpoolController().wrap(limits=1)  # on such small products, threads only wait for each other
 def _weights(columns: Columns, is_member: Bool[np.ndarray, " n"]) -> Float[np.ndarray, " k"]:
     """A logistic regression in which no weight is negative: no score may count backwards."""
     first = np.eye(columns.shape[1])[0]
