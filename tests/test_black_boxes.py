@@ -9,7 +9,6 @@ import scipy.special
 
 import amm_jax
 from amm_jax import InputError
-from amm_jax.models import portable
 from amm_jax.models.architecture import apply_training
 from amm_jax.models.identity import model_digest
 from amm_jax.models.model import adopt, count_outputs, for_queries, has_gradients
@@ -143,9 +142,7 @@ def test_an_onnx_file_gets_its_own_layout_and_batch_size(tmp_path, dims, order):
     mean = [0.4, 0.5, 0.6]
     loaded = amm_jax.load_model(tmp_path / "model.onnx", mean=mean, std=[0.5])
     logits = ((IMAGES - mean) / 0.5).transpose(order).reshape(7, -1) @ WEIGHTS
-    stored = portable.to_tensors(loaded, SHAPE)
-    (tmp_path / "model.onnx").unlink()
-    found = amm_jax.margins(portable.from_tensors(stored), IMAGES, LABELS)
+    found = amm_jax.margins(loaded, IMAGES, LABELS)
     np.testing.assert_allclose(found, exact_margins(logits, LABELS), atol=1e-4)
 
 

@@ -19,6 +19,7 @@ from amm_jax.data.dataset import Dataset, Rows
 from amm_jax.data.decoding import Format
 from amm_jax.data.split import Split
 from amm_jax.errors import InputError
+from amm_jax.models.heads import find_head
 from amm_jax.models.model import Model, for_queries, map_pixels
 from amm_jax.models.networks import Network, other_stems
 from amm_jax.program import Program
@@ -76,10 +77,17 @@ def _logits(shared: tuple[Predict, Colours], images: Array) -> dict[str, Array]:
         return {"logits": predict(to_unit(images) @ matrix + offset[None, None, None])}
 
 
-def _require_logits(logits: Logits) -> None:
+def _ends_in_linear_layer(given: Reading) -> bool:
+    model = given.target
+    shape = given.images.shape[1:]
+    return isinstance(model, Model) and find_head(model.architecture, shape) is not None
+
+
+def _require_logits(given: Reading, logits: Logits) -> None:
     if not np.isfinite(logits).all():
         raise InputError("The target gives NaN or infinity on its members, so it cannot be scored.")
-    if logits.min() >= 0 and logits.max() <= 1 and np.ptp(logits) > 0:
+    bounded = logits.min() >= 0 and logits.max() <= 1 and np.ptp(logits) > 0
+    if bounded and not _ends_in_linear_layer(given):  # a weak model's logits may lie there too
         last = "softmax" if np.allclose(logits.sum(1), 1, atol=1e-2) else "sigmoid"
         raise InputError(
             f"The target returns probabilities. Remove its {last}: an audit needs the logits."
@@ -227,7 +235,7 @@ def check_model(
     members, non_members = split.members[:_RECORDS], split.non_members[:_RECORDS]
     inside, outside = given.logits(members), given.logits(non_members)
     labels = data.labels[members], data.labels[non_members]
-    _require_logits(inside)
+    _require_logits(given, inside)
     _require_inference_mode(given, members)
     _require_class_order(inside, labels[0], data.classes)
     right = inside.argmax(1) == labels[0]
