@@ -199,7 +199,7 @@ def test_the_user_s_training_code_is_sharded_stored_and_keyed(tmp_path, data):
 
     code.write_text(OWN_CODE.replace("C=100", "C=10"))
     amm_jax.train_ensemble(config, tmp_path / "run", (0, 3), progress=False)
-    assert len(calls()) == 4
+    assert len(calls()) == len(before) + 1
 
 
 def test_the_key_of_training_code_follows_what_it_imports_and_closes_over(tmp_path, monkeypatch):

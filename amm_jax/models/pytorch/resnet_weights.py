@@ -3,10 +3,11 @@
 import re
 
 from amm_jax.errors import InputError
+from amm_jax.models.networks import NETWORKS
 from amm_jax.models.pytorch import state_dicts
 from amm_jax.models.tensors import Tensors
 
-NAMES = ("resnet18", "resnet18_3x3", "resnet34", "resnet50")
+NAMES = tuple(name for name in NETWORKS if name.startswith("resnet"))
 _LANDMARKS = ("conv1.weight", "bn1.weight", "layer1.0.conv1.weight", "layer1.0.bn1.weight")
 _NORM_NAMES = {
     "weight": "params/{}/scale",
