@@ -181,11 +181,14 @@ class Maker:
     def make(self, models: Ensemble) -> list[References]:
         """Copies that are reheated and new last layers, or else new models of a plain kind.
 
-        By default there are none where the shadows are sure to have the target's recipe.
+        By default there are none beside true shadows that were themselves quick to train.
         """
         steps = self.config.references.steps
+        recipe = self.config.train or Train()
+        each = recipe.epochs * len(self.split.members) / recipe.batch_size
         has_true_shadows = len(models.shadows) >= 2 and models.target.checkpoint is not None
-        wanted = not has_true_shadows if steps is None else steps >= 2
+        small_addition = each * len(models.shadows) >= 10 * _DEFAULT_STEPS
+        wanted = (small_addition or not has_true_shadows) if steps is None else steps >= 2
         if not wanted or len(self.split.pool) < _FEWEST_RECORDS:
             return []
         target = models.target
