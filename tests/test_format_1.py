@@ -1,7 +1,10 @@
 """A run folder that the released code wrote opens whole."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -67,3 +70,32 @@ def test_a_user_s_results_json_in_it_is_not_taken_for_ours(old, tmp_path):
     (out / "results.json").write_text("[1, 2]")
     with pytest.raises(amm_jax.InputError, match="did not write"):
         amm_jax.run_audit(CONFIG, out, progress=False)
+
+
+GIVEN = """
+import sys, jax, amm_jax
+
+def load(scale=1):
+    model = amm_jax.init_model("cnn", jax.random.key(0), (8, 8, 1))
+    return lambda images: scale * model(images)
+
+if __name__ == "__main__":
+    config = {"data": {"source": sys.argv[1]}, "forge": {"methods": []}}
+    amm_jax.run_audit(config, sys.argv[2], target=load(), progress=False)
+"""
+
+
+def test_a_given_function_is_known_again_by_its_answers(released, tmp_path, rng):
+    """The program that it lowers to has changed with the built-in network that it calls."""
+    data, run = tmp_path / "data.npz", tmp_path / "run"
+    images = rng.integers(0, 256, (40, 8, 8), np.uint8)
+    np.savez(data, images=images, labels=np.arange(40) % 10, is_member=np.arange(40) < 20)
+    environment = os.environ | {"PYTHONPATH": str(released), "PYTHONSAFEPATH": "1"}
+    subprocess.run([sys.executable, "-c", GIVEN, data, run], env=environment, check=True)
+    names = {"__name__": "given"}
+    exec(GIVEN, names)
+    options = {"method": "i_fgsm", "progress": False}
+    files = amm_jax.forge_images(run, data, tmp_path / "same", target=names["load"](), **options)
+    assert len(files) == 40
+    with pytest.raises(amm_jax.InputError, match="not the one that this run audited"):
+        amm_jax.forge_images(run, data, tmp_path / "other", target=names["load"](2), **options)

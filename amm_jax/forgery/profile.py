@@ -10,7 +10,7 @@ from amm_jax.program import Over
 from amm_jax.views import draw_moves
 
 MATCHING_VIEWS = 4
-_QUANTILES = np.linspace(0, 1, 129)[1:-1]
+QUANTILES = np.linspace(0, 1, 129)[1:-1]
 
 
 class MemberProfile(NamedTuple):
@@ -28,7 +28,7 @@ def profile_members(
     log_norms = over(gradients, (target, None), (images, labels))["log_norm"]
     xp = margins.__array_namespace__()  # JAX's, inside a caller's jit
     return MemberProfile(
-        xp.quantile(margins[:, 0], _QUANTILES).astype(np.float32),
-        xp.quantile(margins[:, 1:].mean(1), _QUANTILES).astype(np.float32),
+        xp.quantile(margins[:, 0], QUANTILES).astype(np.float32),
+        xp.quantile(margins[:, 1:].mean(1), QUANTILES).astype(np.float32),
         xp.median(log_norms),
     )

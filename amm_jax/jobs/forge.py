@@ -20,7 +20,7 @@ from amm_jax.results import Condition
 from amm_jax.runtime import job
 from amm_jax.runtime.folder import Location, absolute, replace
 from amm_jax.scores.robust import ROBUST
-from amm_jax.stages import plan
+from amm_jax.stages import migrate, plan
 from amm_jax.stages.forge import Attempt, Forging
 from amm_jax.stages.queries import Queries
 from amm_jax.stages.stored import AS_AUDITED, FinishedAudit
@@ -99,7 +99,7 @@ def forge_images(
             f"{path} is not empty, and forgeries must neither replace nor mix with other files. "
             "Give a new folder."
         )
-    models, runner = audit.open_models()
+    models, runner = migrate.open_models(audit)
     data = audit.read(images)
     replace(path / AS_AUDITED, "")
 

@@ -67,7 +67,7 @@ def verify_claims(
             "[train], 4 shadows or more and defence.robust = true."
         )
     _check_rate(stored, fpr)
-    models, runner = audit.open_models()
+    models, runner = migrate.open_models(audit)
     data = audit.read(images)
     with job.claimed(out, VERDICT_FILES, "verify") as folder:
         examiner = Examiner(runner, models, parameters, stored.probing, config.defence.references)

@@ -14,7 +14,7 @@ from amm_jax.stages.queries import Sample
 from amm_jax.stages.train import Ensemble
 from amm_jax.stages.verdict import Doubts
 
-_ACCURACY_GAP, _MARGIN_RATIO = 0.1, 1.5
+_ACCURACY_GAP, _MARGIN_SHARE = 0.1, 0.5
 _BLIND_RECORDS, _BLIND_LEVEL = 1000, 0.001
 _THUMBNAIL = 6
 
@@ -64,7 +64,7 @@ def _unlike(models: list[ModelRow]) -> list[str]:
         typical = float(np.median(values))
         apart = abs(own - typical) > _ACCURACY_GAP
         if key == "train_margin":
-            apart = max(own, typical) > _MARGIN_RATIO * min(own, typical) + 0.5
+            apart = abs(own - typical) > _MARGIN_SHARE * min(abs(own), abs(typical)) + 0.5
         if apart:
             differences.append(f"{title}: {typical:.2f} against {own:.2f}")
     return differences

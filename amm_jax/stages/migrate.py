@@ -8,18 +8,20 @@ from amm_jax.data import labels
 from amm_jax.data.dataset import Dataset
 from amm_jax.data.split import Split, make_split
 from amm_jax.errors import InputError
+from amm_jax.forgery.profile import QUANTILES
 from amm_jax.report.findings import Records
 from amm_jax.results import Setting
 from amm_jax.runtime.checkpoints import Checkpoints
+from amm_jax.runtime.runner import Runner
 from amm_jax.scores import attacks
-from amm_jax.scores.robust import IMPRINT
 from amm_jax.signals import Signals
 from amm_jax.stages import verdict
 from amm_jax.stages.load import read_data
-from amm_jax.stages.measure import measure
-from amm_jax.stages.queries import Queries
+from amm_jax.stages.measure import ask, measure
+from amm_jax.stages.queries import Queries, Sample
 from amm_jax.stages.screen import Examiner, Screen
 from amm_jax.stages.stored import Entry, FinishedAudit
+from amm_jax.stages.train import Ensemble
 
 _AGAIN = "Run the audit again in this folder, which reuses its models."
 
@@ -62,25 +64,41 @@ def _data(audit: FinishedAudit, lacking: str) -> tuple[Dataset, Split]:
     return data, split
 
 
+def _members(audit: FinishedAudit, data: Dataset, split: Split) -> Queries:
+    return Sample.of(data, split, audit.config.data.evaluate).side("members")
+
+
+def open_models(audit: FinishedAudit) -> tuple[Ensemble, Runner]:
+    """After making sure that a user's target or architecture is the one that was audited."""
+    models, runner = audit.open_models()
+    header, profile = audit.header, audit.stored.profile
+    is_given = header.target_digest is not None
+    doubtful = (
+        models.target.digest != header.target_digest if is_given else header.custom_architecture
+    )
+    if header.identifies_models or not doubtful or profile is None:
+        return models, runner
+    members = _members(audit, *_data(audit, "fingerprint of its target"))
+    margins = ask(runner, attacks.queries(1, False, 0), models.target, members)["margins"]
+    if not np.allclose(np.quantile(margins, QUANTILES), profile.margins, rtol=1e-3, atol=1e-2):
+        raise InputError(
+            "The target is not the one that this run audited, so its calibration does not hold. "
+            "Give the same model and architecture, or run the audit again."
+        )
+    return models, runner
+
+
 def screen(audit: FinishedAudit, examiner: Examiner) -> Screen:
     """Prepared now, on the run's data."""
     data, split = _data(audit, "examples of relabelled and altered claims")
-    then = audit.stored.of_members()[IMPRINT]
-    found = examiner.prepare(data, split, Queries.of(data, split.members[: len(then)]))
-    now = found.members.imprint
-    if np.median(np.abs(now - then[: len(now)])) > 0.01 * np.std(then):
-        raise InputError(
-            "The target does not answer as it did in the audit, so the calibration does not hold. "
-            "Give the same model and architecture, or run the audit again."
-        )
-    return found
+    return examiner.prepare(data, split, _members(audit, data, split))
 
 
 def signals(audit: FinishedAudit, setting: Setting, records: Records) -> Signals:
     """Measured again, on the run's data."""
     config = audit.config
     data, split = _data(audit, "signals")
-    models, runner = audit.open_models()
+    models, runner = open_models(audit)
     entries = enumerate(shadows(audit, setting.shadows))
     models = models._replace(shadows=[audit.model(entry, split.shadow(k)) for k, entry in entries])
     row_of = {name: row for row, name in enumerate(data.ids)}

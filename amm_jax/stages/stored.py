@@ -61,6 +61,11 @@ class Header(pydantic.BaseModel):
     # Of the first trained model on a fixed image, where its checkpoint alone does not settle them.
     probe_logits: list[float] | None = None
 
+    @property
+    def identifies_models(self) -> bool:
+        """If not, `migrate.open_models` knows a user's model by its answers on the data."""
+        return "probe_logits" in self.model_fields_set
+
 
 class ForClaims(NamedTuple):
     """What forgers know of the members and the scores, and what claims are judged by."""
@@ -164,7 +169,7 @@ class FinishedAudit:
         if target is None:
             raise InputError(_PASS_THE_TARGET)
         handle = given_model(target, shape, np.zeros(0, int))
-        if handle.digest != self.header.target_digest:
+        if handle.digest != self.header.target_digest and self.header.identifies_models:
             raise InputError(
                 "The target is not the one that this run audited, so its calibration does not "
                 "hold. Run the audit again."
