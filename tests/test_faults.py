@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from conftest import finish, small, start
 from etils import epath
+from PIL import Image
 
 import amm_jax
 from amm_jax.models import checkpoint, tensors
@@ -229,3 +230,28 @@ gc.collect()
 def test_ctrl_c_ends_the_command_even_where_python_would_drop_it():
     done = subprocess.run([sys.executable, "-c", INTERRUPTED_IN_A_CALLBACK], capture_output=True)
     assert done.returncode == 130 and done.stderr.strip().startswith(b"Interrupted")
+
+
+def test_names_that_are_not_utf_8_or_look_like_markup(tmp_path, rng):
+    data = tmp_path / "data"
+    for i in range(40):
+        folder = data / (os.fsdecode(b"caf\xe9"), "dog")[i % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(rng.integers(0, 256, (8, 8), np.uint8))
+        image.save(folder / os.fsdecode(b"\xff%d.png" % i))
+    (data / ":smile:.txt").write_text("no image")
+    settings = [f"data.source={data}", "shadows.count=0", "forge.methods=[]", "model.name=mlp"]
+    options = [word for setting in settings for word in ("--set", setting)]
+    out = data / "run"
+    (tmp_path / "audit.toml").write_text("train.epochs = 1")
+    assert ":smile:.txt" in finish(start("audit", tmp_path / "audit.toml", *options, "--out", out))
+    run = amm_jax.load_run(out)
+    assert set(run.records.labels) == {"caf%E9", "dog"} and run.target(
+        np.zeros((1, 8, 8, 1))
+    ).shape == (1, 2)
+    again = amm_jax.run_audit(out / "config.resolved.toml", out, progress=False)
+    assert again["metrics"] == run.results["metrics"]
+    odd = tmp_path / os.fsdecode(b"donn\xe9es")
+    for config, folder in (("digits", odd), ({"data.source": odd}, out)):
+        with pytest.raises(amm_jax.InputError, match="is not UTF-8"):
+            amm_jax.run_audit(config, folder, progress=False)

@@ -12,7 +12,7 @@ import pydantic
 import tomli_w
 
 from amm_jax.config.schema import Config, Section
-from amm_jax.errors import InputError
+from amm_jax.errors import InputError, require_utf_8
 
 Table = dict[str, Any]
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -198,6 +198,8 @@ def _explain(problem: Any) -> str:
 
 
 def validate(flat: Table) -> Config:
+    for text in (value for value in flat.values() if isinstance(value, str)):
+        require_utf_8(text)
     try:
         return Config.model_validate(_nest(flat))
     except pydantic.ValidationError as error:

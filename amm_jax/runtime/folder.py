@@ -16,7 +16,7 @@ import filelock
 import numpy as np
 from etils import epath
 
-from amm_jax.errors import InputError, RunError
+from amm_jax.errors import InputError, RunError, require_utf_8
 
 FORMAT = 1
 MARKER = "amm-jax.json"
@@ -96,6 +96,7 @@ class RunFolder:
     def create(cls, location: Location, levels_up: int = 0) -> "RunFolder":
         """Opens a run folder, or makes one where that replaces nobody's files."""
         path = absolute(location)
+        require_utf_8(str(path))
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file. Give a folder to write to.")
         if not (path / MARKER).exists():
