@@ -71,7 +71,8 @@ def plot(power: dict[str, dict[Point, np.ndarray]], path: Path) -> None:
             loss = np.mean([values[column] for values in power["loss"].values()])
             axes.axhline(loss, color="0.3", linestyle=":", label="Loss, with no training")
             axes.set(xscale="log", xlabel="Training steps for the attack", title=label)
-        panels[0].legend()
+            axes.xaxis.set_major_formatter("{x:,.0f}")
+        panels[1].legend(loc="upper left")
         path.write_bytes(figures.encode(figure, "png"))
 
 
