@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.io
-from amm_jax.pipeline.outputs import to_csv
+from amm_jax.report.text_files import to_csv
 from PIL import Image
 
 from amm_jax import InputError

@@ -60,7 +60,7 @@ def test_without_in_shadows_or_a_population_the_offline_attacks_run(tmp_path, ar
             "population_shadows": None,
         },
     )
-    assert results["attacks"] == ["loss", "attack_r", "lira_offline", "rmia"]
+    assert results["attacks"] == ["loss", "attack_r", "lira_offline", "rmia", "combined"]
     assert auc_of(results, "rmia") > 0.75 and "no IN shadow" in results["left_out"][0]
 
 

@@ -36,7 +36,7 @@ _DEFAULT_STEPS, _MOST_EPOCHS = 1000, 25
 _FIRST = 10_000  # the halves of shadows so far up are no real shadow's
 _FEWEST_UNSEEN, _FEWEST_RECORDS = 30, 100
 _TRIED = 512
-_FAMILIAR = 0.93  # the share of its accuracy that a model keeps under a view that it trained with
+_FAMILIAR = 0.87  # the share of its accuracy that a model keeps under a view that it trained with
 _HEADS, _MOST_FOR_HEADS = 8, 20_000
 
 
