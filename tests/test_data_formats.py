@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.io
-from amm_jax.report.text_files import to_csv
 from PIL import Image
 
 from amm_jax import InputError
 from amm_jax.data import labels, sources
 from amm_jax.data.decoding import Format
+from amm_jax.report.text_files import to_csv
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
 LABELS = np.array([0, 2, 1, 1])

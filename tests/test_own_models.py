@@ -83,7 +83,13 @@ def given(small_run, tmp_path):
 def test_without_a_recipe_all_that_needs_no_shadows_runs(small_run, given):
     results = given({"data.population": 0})
     assert auc_of(results, "loss") == auc_of(small_run[1], "loss")
-    assert {row["score"] for row in results["metrics"]} == {"loss", "label_only", "combined", "ar_loss", "mfd"}
+    assert {row["score"] for row in results["metrics"]} == {
+        "loss",
+        "label_only",
+        "combined",
+        "ar_loss",
+        "mfd",
+    }
     assert results["warnings"] == [] and all(
         any(name in line for line in results["left_out"]) for name in ("rmia", "robust", "lid")
     )

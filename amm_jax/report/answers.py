@@ -22,8 +22,13 @@ def _interval(row: Estimate) -> str:
     return f"{row.auc:.2f} (95% interval {row.auc_ci[0]:.2f} to {row.auc_ci[1]:.2f})"
 
 
+def _attacked(results: Results) -> str:
+    """The best attack that has a defence. Forgers aim at those, and the others would flatter."""
+    return max(results.hardened or results.attacks, key=lambda name: results.row(name).auc)
+
+
 def _forgery(results: Results, worst: dict[str, WorstCase], epsilon: float) -> Answer:
-    attack = results.leakage.score
+    attack = _attacked(results)
     honest = results.row(attack)
     row = worst[attack]
     lowest = min((worst[name] for name in results.attacks), key=lambda row: row.auc)
@@ -39,13 +44,17 @@ def _forgery(results: Results, worst: dict[str, WorstCase], epsilon: float) -> A
         text += f"(forger: {row.against})."
     if lowest is not row and lowest.against != HONEST:
         text += f" {results.title(lowest.score)} falls furthest, to {lowest.auc:.2f}."
+    if (headline := results.leakage.score) != attack:
+        text += (
+            f" {results.title(headline)}, at which no forger aims, keeps {worst[headline].auc:.2f}."
+        )
     if lowest.auc_ci[1] < 0.5:
         text += " Under 0.50, non-members look more like members than members do."
     return Answer(_FORGERY, verdict, text)
 
 
 def _recovery(results: Results, worst: dict[str, WorstCase], epsilon: float) -> Answer:
-    attack = results.leakage.score
+    attack = _attacked(results)
     if not results.hardened:
         return Answer(_RECOVERY, "Not tested", "No defence was run.")
     if worst[attack].auc >= results.row(attack).auc_ci[0]:
