@@ -202,8 +202,10 @@ def features(predict: Predict, images: Float[Array, "b h w c"]) -> Float[Array, 
 def map_pixels(model: Predict | Architecture | None, input_shape: tuple[int, ...]) -> int:
     """A rough measure of the working memory that one image takes."""
     architecture = model.architecture if isinstance(model, Model) else model
-    wide = isinstance(architecture, Network) and architecture.keeps_resolution
-    return input_shape[0] * input_shape[1] * (4 if wide else 1)
+    pixels = input_shape[0] * input_shape[1]
+    # Most networks for large images have several times the maps of a ResNet-18.
+    wide = architecture.keeps_resolution if isinstance(architecture, Network) else pixels > 128**2
+    return pixels * (4 if wide else 1)
 
 
 def count_outputs(predict: Predict, input_shape: tuple[int, ...]) -> int:

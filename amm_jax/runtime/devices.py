@@ -95,7 +95,8 @@ def data_allowance() -> int:
 def default_batch_size(pixels: int) -> int:
     """Images a device takes at once in a query: on a CPU, few enough to stay in its cache."""
     budget, most = (2**17, 128) if jax.default_backend() == "cpu" else (2**21, 1024)
-    return min(1 << (max(8, budget // pixels).bit_length() - 1), most)
+    fewest = 8 if pixels <= budget else 2
+    return min(1 << (max(fewest, budget // pixels).bit_length() - 1), most)
 
 
 def describe() -> str:

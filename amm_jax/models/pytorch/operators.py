@@ -63,6 +63,11 @@ def _hardtanh(x: Array, low: float, high: float) -> Array:
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
+def _gelu(x: Array, approximate: str) -> Array:
+    """By erf, which a CPU computes faster than the erfc that `jax.nn.gelu` takes."""
+    return jax.nn.gelu(x) if approximate == "tanh" else x * (1 + lax.erf(x * 0.5**0.5)) / 2
+
+
 def _hardsigmoid(x: Array) -> Array:
     return _hardtanh(x + 3, 0, 6) / 6
 
@@ -155,7 +160,7 @@ ELEMENTWISE: dict[str, Operator] = {
     "erf": lax.erf,
     "rsqrt": lax.rsqrt,
     "elu": _elu,
-    "gelu": lambda x, approximate: jax.nn.gelu(x, approximate == "tanh"),
+    "gelu": _gelu,
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
     "hardtanh": _hardtanh,
