@@ -18,7 +18,6 @@ from amm_jax.data.pixels import INTERPOLATIONS, Format
 from amm_jax.data.split import Split, make_split
 from amm_jax.errors import InputError
 from amm_jax.models import loading
-from amm_jax.models.architecture import Architecture
 from amm_jax.models.description import Description
 from amm_jax.models.model import adopt, count_outputs, has_gradients, notes
 from amm_jax.models.sources import Settings
@@ -41,7 +40,6 @@ class Inputs(NamedTuple):
     shadows: int
     target: Predict | None  # if it is given
     has_gradients: bool  # whether the target does
-    architecture: Architecture | None  # of the models that are to be trained by a recipe
     model_name: str | None
     making: Making | OwnTraining | None = None  # of the models that are to be trained
     shadows_have_gradients: bool = True
@@ -162,7 +160,6 @@ def load(config: Config, code: UserCode, folder: RunFolder, progress: Progress) 
         shadows,
         target,
         target is None or has_gradients(target),
-        making.architecture if isinstance(making, Making) else None,
         _model_name(config, files, making),
         making,
     )
