@@ -7,7 +7,7 @@ BIN := .venv/bin
 audit: .venv/installed
 	$(BIN)/amm-jax audit $(ARGS)
 
-test: .venv/with-dev .venv/with-tfds .venv/with-torch .venv/with-onnx lint
+test: $(addprefix .venv/with-,dev dp gcs onnx tfds torch) lint
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/with-dev
@@ -18,7 +18,7 @@ lint: .venv/with-dev
 
 lock: .venv/installed
 	$(BIN)/uv pip compile -q pyproject.toml --universal --python-version 3.11 \
-		--extra dev --extra onnx --extra tfds --extra torch \
+		--extra dev --extra dp --extra gcs --extra onnx --extra tfds --extra torch \
 		--no-annotate --no-header -o requirements.lock
 
 $(BIN)/uv:

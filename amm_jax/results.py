@@ -101,6 +101,12 @@ class Leakage(Part):
     tpr_at_fpr: dict[str, float | None] = {}
 
 
+class Gate(Part):
+    limit: float  # of the headline attack's TPR at 1% FPR
+    passed: bool
+    reason: str
+
+
 class ModelRow(Part):
     name: str
     train_accuracy: float | None
@@ -117,6 +123,9 @@ class Setting(Part):
     input_shape: list[int] | None = None
     classes: int | None = None
     model: str | None = None
+    title: str | None = None
+    digest: str | None = None  # of the audited model
+    date: str | None = None  # of the audit, in UTC
     given_target: bool = False
     members: int | None = None
     population: int | None = None
@@ -178,6 +187,7 @@ class Results(Part):
     format: int
     version: str
     leakage: Leakage
+    gate: Gate | None = None
     finished: bool = True  # False while only the leakage is known
     attacks: list[str]
     detectors: list[str]

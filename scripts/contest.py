@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import amm_jax
-from amm_jax.config.schema import Train
+from amm_jax.config.training import Train
 from amm_jax.data.dataset import Rows
 from amm_jax.models import tensors
 from amm_jax.models.architecture import Variables, with_precision

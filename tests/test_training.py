@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from amm_jax import PureFunctions
-from amm_jax.config.schema import Train
+from amm_jax.config.training import Train
 from amm_jax.runtime.train import Job, train
 from amm_jax.training import Recipe, Trainer
 

@@ -11,7 +11,8 @@ from typing import Any, get_args
 import pydantic
 import tomli_w
 
-from amm_jax.config.schema import Config, Section
+from amm_jax.config.schema import Config
+from amm_jax.config.section import Section
 from amm_jax.errors import InputError, require_utf_8
 
 Table = dict[str, Any]

@@ -4,9 +4,7 @@ from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -15,6 +13,9 @@ from pydantic import (
     model_validator,
 )
 
+from amm_jax.config.run import Run
+from amm_jax.config.section import Auto, Floats, Names, Section, Share, listed
+from amm_jax.config.training import Privacy, Train
 from amm_jax.errors import InputError
 
 DEFAULT_FORGERS = [
@@ -82,12 +83,8 @@ def checked_budget(epsilon: float | str, steps: int, norm: str) -> float:
         raise InputError(f"epsilon: {error}.") from None
 
 
-def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 def _square(value: Any) -> Any:
-    return [value, value] if isinstance(value, int) else _listed(value)
+    return [value, value] if isinstance(value, int) else listed(value)
 
 
 def _epsilon(value: object, info: ValidationInfo) -> float:
@@ -95,16 +92,6 @@ def _epsilon(value: object, info: ValidationInfo) -> float:
 
 
 Epsilon = Annotated[float, BeforeValidator(_epsilon)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
-Floats = Annotated[list[float], BeforeValidator(_listed)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Auto = Literal["auto"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, serialize_by_alias=True
-    )
 
 
 class Data(Section):
@@ -157,31 +144,6 @@ class Target(Section):
         return self
 
 
-class Train(Section):
-    epochs: Annotated[int, Field(ge=1, le=100_000)] = 100
-    batch_size: Annotated[int, Field(ge=1, le=65_536)] = 128
-    optimizer: str = "sgd"
-    learning_rate: PositiveFloat = 0.1
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    weight_decay: Annotated[float, Field(ge=0)] = 5e-4
-    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    flip: bool = True
-    shift: Annotated[int, Field(ge=0, le=128)] = 4
-    init: Annotated[str, Field(min_length=1)] | None = None
-    freeze: Names | None = None
-    function: str | None = None
-
-    @model_validator(mode="after")
-    def _one_way(self) -> "Train":
-        if self.function is not None and (self.init is not None or self.freeze):
-            raise ValueError("train.function does all the training: remove train.init and .freeze")
-        return self
-
-    def recipe(self) -> dict[str, Any]:
-        """The settings of the optimiser and of the augmentation."""
-        return self.model_dump(exclude={"init", "freeze", "function"})
-
-
 class Shadows(Section):
     count: Annotated[int, Field(ge=0, le=4096)] | None = None
     retrain_on: Names = []
@@ -201,13 +163,13 @@ class Attacks(Section):
 
 class Forge(Section):
     norm: Annotated[str, BeforeValidator(_norm)] = "inf"
-    epsilon: Annotated[list[Epsilon], BeforeValidator(_listed), Field(min_length=1)] = [4 / 255]
+    epsilon: Annotated[list[Epsilon], BeforeValidator(listed), Field(min_length=1)] = [4 / 255]
     steps: Annotated[int, Field(ge=1, le=100_000)] = 100
     step_size: PositiveFloat | None = None
     methods: Names | None = None
     records: Annotated[int, Field(ge=2)] = 1000
     adaptive_weights: Annotated[
-        list[PositiveFloat], BeforeValidator(_listed), Field(min_length=1)
+        list[PositiveFloat], BeforeValidator(listed), Field(min_length=1)
     ] = [0.2, 2.0]
     shadows: Annotated[int, Field(ge=1, le=16)] = 1
     custom: dict[str, str] = {}
@@ -234,12 +196,8 @@ class Report(Section):
     images: bool | None = None
     ids: bool = False
     geometry: bool = False
-
-
-class Run(Section):
-    precision: Literal["float32", "bfloat16"] = "float32"
-    batch_size: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    checkpoint_seconds: PositiveFloat = 120.0
+    title: str | None = None
+    fail_above: Share | None = None
 
 
 class Config(Section):
@@ -248,6 +206,7 @@ class Config(Section):
     model: Model = Model()
     target: Target | None = None
     train: Train | None = None
+    privacy: Privacy = Privacy()
     shadows: Shadows = Shadows()
     references: References = References()
     attacks: Attacks = Attacks()

@@ -149,6 +149,7 @@ class _Steps:
             records,
             trials,
             checked.doubts,
+            config.report.fail_above,
             finished=plan.whole,
             forgers={forger.name: forger.description for forger in plan.forgers},
             setting=describe.setting(config, self.inputs, plan, self.models, self.sample),

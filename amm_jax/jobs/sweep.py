@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pydantic
 
 from amm_jax.config import Config, reading
-from amm_jax.config.schema import Section
+from amm_jax.config.section import Section
 from amm_jax.digest import digest
 from amm_jax.errors import InputError
 from amm_jax.jobs.audit import audit
@@ -135,4 +135,9 @@ def run_sweep(
         "rows": [row for cell in cells for row in cell.tidy()],
         "warnings": {cell.name: cell.warnings for cell in cells if cell.warnings},
         "failed": failed,
+        "failed_gate": {
+            cell.name: gate.reason
+            for cell in cells
+            if (gate := cell.results.gate) and not gate.passed
+        },
     }

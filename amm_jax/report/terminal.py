@@ -37,4 +37,6 @@ def summarise(results: Results, report: str) -> None:
     for heading, lines in remarks.items():
         for line in lines:
             console.print(f"{heading}: {line}", soft_wrap=True)
+    if gate := results.gate:
+        console.print(f"{'Gate passed' if gate.passed else 'GATE FAILED'}: {gate.reason}")
     console.print(f"Report: {report}", soft_wrap=True)

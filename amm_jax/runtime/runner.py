@@ -23,7 +23,7 @@ from amm_jax.signals import Predict
 
 _PACKAGE = Path(__file__).parent.parent
 # No program calls into these, so an edit there leaves what is kept valid.
-_ABOVE_PROGRAMS = {"cli.py", "config", "data", "jobs", "report", "results.py", "run.py"}
+_ABOVE_PROGRAMS = {"cli", "config", "data", "jobs", "report", "results.py", "run.py"}
 
 
 @functools.cache

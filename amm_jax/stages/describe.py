@@ -1,5 +1,6 @@
 """Gathers what a job found into `Results`."""
 
+import datetime
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
@@ -50,6 +51,9 @@ def setting(
         input_shape=list(inputs.data.input_shape),
         classes=len(inputs.data.classes),
         model=short_name(inputs.model_name or "your model"),
+        title=config.report.title,
+        digest=models.target.content or models.target.digest,
+        date=datetime.datetime.now(datetime.UTC).date().isoformat(),
         given_target=inputs.target is not None,
         members=len(inputs.split.members),
         population=len(sample.population),
@@ -101,6 +105,7 @@ def results(
     records: Records,
     trials: Sequence[Trial],
     doubts: verdict.Doubts,
+    fail_above: float | None = None,
     **parts: Any,
 ) -> Results:
     """`parts` are the fields that differ between the jobs. One that is None is left out."""
@@ -111,10 +116,13 @@ def results(
     best = max(honest, key=lambda row: row.auc).score if honest else None
     if best:
         parts |= {"best_attack": best, "by_class": evaluate.by_class(records, COMBINED)}
+    leakage = verdict.judge(records, attack_titles, COMBINED, doubts)
+    if fail_above is not None:
+        parts |= {"gate": verdict.gate(leakage, fail_above)}
     return Results(
         format=FORMAT,
         version=amm_jax.__version__,
-        leakage=verdict.judge(records, attack_titles, COMBINED, doubts),
+        leakage=leakage,
         attacks=list(attack_titles),
         detectors=[score.name for score in scores if score.role == "detector"],
         titles=titles,

@@ -8,7 +8,7 @@ import numpy as np
 
 from amm_jax import measurements, references
 from amm_jax.config import Config
-from amm_jax.config.schema import Train
+from amm_jax.config.training import Train
 from amm_jax.data.dataset import Dataset
 from amm_jax.data.split import Index, Split
 from amm_jax.digest import digest, seed_from

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from amm_jax.config import Config
-from amm_jax.config.schema import Train
+from amm_jax.config.training import Train
 from amm_jax.data.dataset import Rows
 from amm_jax.data.split import Index
 from amm_jax.digest import digest, seed_from

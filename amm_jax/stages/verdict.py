@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from amm_jax import metrics, significance
 from amm_jax.report.findings import Records
-from amm_jax.results import Leakage
+from amm_jax.results import Gate, Leakage
 
 _LEVEL = 0.04  # the share of models without a leak in which one may be shown
 _BACKWARDS = 0.005  # and the share that may be taken for swapped sides
@@ -101,3 +101,19 @@ def judge(records: Records, attacks: Mapping[str, str], headline: str, doubts: D
         return leakage(None, NO_VERDICT, f"No attack beats chance, but {doubts.understated}.")
     reason = f"{finding} No attack beats chance, on average or on its surest records."
     return leakage(False, NOT_SHOWN, f"{reason} That is no proof of privacy.")
+
+
+def gate(leakage: Leakage, limit: float) -> Gate:
+    """Only a leak that was measured, and found within the limit, passes."""
+    found = leakage.tpr_at_fpr.get("0.01")
+    if leakage.shown is None:
+        return Gate(limit=limit, passed=False, reason="There is no verdict on the leakage.")
+    if found is None:
+        reason = "There are too few non-members to measure a rate at 1% false alarms."
+        return Gate(limit=limit, passed=False, reason=reason)
+    side = "over" if found > limit else "within"
+    reason = (
+        f"At 1% false alarms the headline attack finds {found:.2%} of the members, which is "
+        f"{side} the limit of {limit:.2%}."
+    )
+    return Gate(limit=limit, passed=found <= limit, reason=reason)

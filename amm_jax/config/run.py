@@ -1,0 +1,13 @@
+"""The settings of how the work is run."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat
+
+from amm_jax.config.section import Section
+
+
+class Run(Section):
+    precision: Literal["float32", "bfloat16"] = "float32"
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] | None = None
+    checkpoint_seconds: PositiveFloat = 120.0

@@ -1,0 +1,1 @@
+"""Marks in images that are yet to be published, and the test that finds them."""

@@ -1,0 +1,1 @@
+"""DP-SGD, canaries and the bound on the privacy ε."""
