@@ -114,6 +114,53 @@ class ModelRow(Part):
     train_margin: float | None
 
 
+class Mitigations(Part):
+    """What the recipe did against leakage."""
+
+    weight_decay: float = 0.0
+    label_smoothing: float = 0.0
+    mixup: float = 0.0
+    dp_sgd: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        used = {
+            f"weight decay {self.weight_decay:g}": self.weight_decay,
+            f"label smoothing {self.label_smoothing:g}": self.label_smoothing,
+            f"mixup {self.mixup:g}": self.mixup,
+            "DP-SGD": self.dp_sgd,
+        }
+        return [name for name, value in used.items() if value]
+
+
+class Promise(Part):
+    """What DP-SGD guarantees for the target, if one training record is added or removed."""
+
+    epsilon: float
+    noise_multiplier: float
+    clip_norm: float
+    sampling_rate: float
+    steps: int
+
+
+class Canaries(Estimate):
+    """The attack on mislabelled records, each of which was trained on if its own coin said so."""
+
+    count: int
+    planted: int  # in the target's training set
+    tpr_at_fpr: dict[str, float | None]
+
+
+class Privacy(Part):
+    """Differential privacy. No ε here has to do with the forgers' pixel budget."""
+
+    delta: float  # of the promise and of the bound
+    promise: Promise | None = None  # if the audit trained the target with DP-SGD
+    canaries: Canaries | None = None
+    epsilon_lower_bound: float | None = None  # from the canaries; 0 proves nothing
+    confidence: float | None = None  # with which the bound holds
+
+
 class Setting(Part):
     """`score` knows only the first three."""
 
@@ -127,6 +174,7 @@ class Setting(Part):
     digest: str | None = None  # of the audited model
     date: str | None = None  # of the audit, in UTC
     given_target: bool = False
+    mitigations: Mitigations | None = None  # None unless the audit's recipe trained the target
     members: int | None = None
     population: int | None = None
     scored: tuple[int, int] | None = None
@@ -188,6 +236,7 @@ class Results(Part):
     version: str
     leakage: Leakage
     gate: Gate | None = None
+    privacy: Privacy | None = None  # with DP-SGD or canaries
     finished: bool = True  # False while only the leakage is known
     attacks: list[str]
     detectors: list[str]
