@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +9,9 @@ from jax import lax
 
 import amm_jax
 from amm_jax.models.conv import Convolution, max_pool
+from amm_jax.models.layers import GroupNorm
 from amm_jax.models.model import Model, for_queries
-from amm_jax.models.networks import NETWORKS, network
+from amm_jax.models.networks import NETWORKS, network, with_group_norm
 from amm_jax.views import to_unit
 
 
@@ -77,10 +79,28 @@ def test_pooling_is_lax_s_also_on_ties(rng, shape):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_network_takes_odd_shapes(name):
-    def logits(key):
-        return amm_jax.init_model(name, key, (28, 19, 1), 7)(jnp.zeros((3, 28, 19, 1)))
+    images = jnp.zeros((3, 28, 19, 1))
+    logits, variables = jax.eval_shape(network(name, 7).init_with_output, jax.random.key(0), images)
+    assert logits.shape == (3, 7)
+    assert ("batch_stats" in variables) == (name not in ("mlp", "vit") and "groupnorm" not in name)
 
-    assert jax.eval_shape(logits, jax.random.key(0)).shape == (3, 7)
+
+def test_group_norm_is_flax_s(rng):
+    x = rng.normal(3, 2, (5, 4, 3, 32)).astype(np.float32)
+    variables = {"params": {name: rng.random(32, np.float32) for name in ("scale", "bias")}}
+    expected = nn.GroupNorm(8, epsilon=1e-5).apply(variables, x.transpose(2, 0, 1, 3))
+    ours = jax.jit(GroupNorm().apply)(variables, x)
+    np.testing.assert_allclose(ours.transpose(2, 0, 1, 3), expected, atol=1e-5)
+
+
+def test_with_group_norm_the_examples_gradients_add_up_to_the_batch_s(rng):
+    model = amm_jax.init_model(with_group_norm("cnn"), jax.random.key(0), (12, 12, 3), 5)
+    x = rng.random((3, 12, 12, 3), np.float32)
+    gradient = jax.grad(lambda v, x: jnp.sin(model.architecture.apply(v, x, train=True)).sum())
+    each = jax.jit(jax.vmap(gradient, (None, 0)))(model.variables, x[:, None])
+    total = jax.tree.map(lambda leaf: np.sum(leaf, 0), jax.device_get(each))
+    assert_trees_close(total, jax.jit(gradient)(model.variables, x), 1e-4)
+    np.testing.assert_allclose(for_queries(model, (12, 12, 3))(x), model(x), atol=1e-4)
 
 
 def test_resnet18_has_torchvision_s_weights_less_those_that_see_only_padding():

@@ -1,5 +1,7 @@
 """Flax layers over [height, width, batch, channels] maps."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from amm_jax.models.conv import Convolution
 
 FROZEN = "frozen"
 _MOMENTUM, _EPSILON = 0.9, 1e-5  # PyTorch's batch norm
+_MAX_GROUPS, _MIN_GROUP_CHANNELS = 16, 4
 
 
 def _freeze(layer: nn.Module, name: str, value: tuple[Array, Array]) -> None:
@@ -51,6 +54,25 @@ def per_channel(vector: Float[Array, " c"]) -> Float[Array, "1 1 1 c"]:
     return vector.reshape(1, 1, 1, -1)
 
 
+class GroupNorm(nn.Module):
+    """Wu and He 2018. It uses no statistics of the batch, and is the same in both modes."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "h w b c"]) -> Float[Array, "h w b c"]:
+        batch, features = x.shape[2:]
+        groups = min(_MAX_GROUPS, features // _MIN_GROUP_CHANNELS)
+
+        def group_mean(values: Array) -> Float[Array, "1 1 b c"]:
+            means = values.mean((0, 1)).reshape(batch, groups, -1).mean(-1)
+            return kept(jnp.repeat(means, features // groups, -1)[None, None])
+
+        centred = x - group_mean(x)
+        scale = per_channel(self.param("scale", nn.initializers.ones, (features,)))
+        bias = per_channel(self.param("bias", nn.initializers.zeros, (features,)))
+        scale = kept(scale * jax.lax.rsqrt(group_mean(jnp.square(centred)) + _EPSILON))
+        return centred * scale + bias
+
+
 class Conv(nn.Module):
     """A convolution and, with `norm`, its batch norm, which queries fold into the kernel.
 
@@ -68,6 +90,9 @@ class Conv(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "h w b cin"], train: bool) -> Float[Array, "oh ow b cout"]:
         plan = Convolution.plan(x.shape, self.kernel, self.stride)
+        if train and x.shape[2] == 1 and plan.method == "winograd":
+            # For one example's gradient, transforming it back would cost more than the products.
+            plan = dataclasses.replace(plan, method="taps")
         if self.has_variable(FROZEN, "weights"):
             stored: tuple[Array, Array] = self.get_variable(FROZEN, "weights")
             return plan.apply(x, stored[0]) + per_channel(stored[1])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from amm_jax.errors import InputError
 from amm_jax.models.barrier import kept
 from amm_jax.models.conv import max_pool, relu
-from amm_jax.models.layers import Conv, Norm, per_channel
+from amm_jax.models.layers import Conv, GroupNorm, Norm, per_channel
 
 
 class Network(nn.Module):
@@ -22,6 +22,7 @@ class Network(nn.Module):
     std: tuple[float, ...] = (0.25,)
     trim: bool = True
     dtype: str = "float32"
+    group_norm: ClassVar[bool] = False  # in place of batch norm
 
     @property
     def keeps_resolution(self) -> bool:
@@ -42,8 +43,14 @@ class Network(nn.Module):
     @nn.nowrap
     def conv(
         self, name: str, features: int, kernel: int = 3, stride: int = 1, norm: bool = True
-    ) -> Conv:
-        return Conv(features, kernel, stride, norm, self.trim, self.dtype, name=name)
+    ) -> Callable[[Float[Array, "h w b cin"], bool], Float[Array, "oh ow b cout"]]:
+        grouped = norm and self.group_norm
+        conv = Conv(
+            features, kernel, stride, norm and not grouped, self.trim, self.dtype, name=name
+        )
+        if not grouped:
+            return conv
+        return lambda x, train: GroupNorm(name=f"{name}.group_norm")(kept(conv(x, train)))
 
     @nn.nowrap
     def dense(self, x: Float[Array, "*b cin"], features: int) -> Float[Array, "*b cout"]:
@@ -139,6 +146,8 @@ class WideResNet(Network):
 
     def body(self, x: Float[Array, "b h w c"], train: bool) -> Float[Array, "b features"]:
         def activate(x: Array, name: str) -> Array:
+            if self.group_norm:
+                return relu(GroupNorm(name=f"{name}.group_norm")(x))
             scale, shift = Norm(x.shape[-1], name=name)(x if train else None)
             return relu(x * per_channel(scale) + per_channel(shift))
 
@@ -174,6 +183,19 @@ class ViT(Network):
         return nn.LayerNorm()(x).mean(1)
 
 
+class GroupNormCNN(CNN):
+    group_norm = True
+
+
+class GroupNormResNet(ResNet):
+    group_norm = True
+
+
+class GroupNormWideResNet(WideResNet):
+    group_norm = True
+
+
+GROUP_NORM = "_groupnorm"
 NETWORKS: dict[str, Callable[..., Network]] = {
     "mlp": MLP,
     "cnn": CNN,
@@ -186,7 +208,18 @@ NETWORKS: dict[str, Callable[..., Network]] = {
     "resnet50": functools.partial(ResNet, blocks=(3, 4, 6, 3), bottleneck=True),
     "wrn28_2": WideResNet,
     "vit": ViT,
+    "cnn_groupnorm": GroupNormCNN,
+    "resnet18_groupnorm": GroupNormResNet,
+    "resnet18_3x3_groupnorm": functools.partial(GroupNormResNet, small_stem=True),
+    "resnet34_groupnorm": functools.partial(GroupNormResNet, blocks=(3, 4, 6, 3)),
+    "resnet50_groupnorm": functools.partial(GroupNormResNet, blocks=(3, 4, 6, 3), bottleneck=True),
+    "wrn28_2_groupnorm": GroupNormWideResNet,
 }
+
+
+def with_group_norm(name: str) -> str:
+    """The name of a built-in network's form with group norm, if it has one; else `name`."""
+    return name + GROUP_NORM if name + GROUP_NORM in NETWORKS else name
 
 
 def network(name: str, num_classes: int, **options: object) -> Network:
@@ -206,6 +239,7 @@ def other_stems(architecture: object) -> dict[str, Network]:
         for name in NETWORKS
         if isinstance(other := network(name, own.num_classes, **options), ResNet)
         and (other.blocks, other.bottleneck) == (own.blocks, own.bottleneck)
+        and other.group_norm == own.group_norm
         and other.stem.kernel == own.stem.kernel
         and other.stem != own.stem
     }

@@ -3,11 +3,11 @@
 import re
 
 from amm_jax.errors import InputError
-from amm_jax.models.networks import NETWORKS
+from amm_jax.models.networks import GROUP_NORM, NETWORKS
 from amm_jax.models.pytorch import state_dicts
 from amm_jax.models.tensors import Tensors
 
-NAMES = tuple(name for name in NETWORKS if name.startswith("resnet"))
+NAMES = tuple(name for name in NETWORKS if name.startswith("resnet") and GROUP_NORM not in name)
 _LANDMARKS = ("conv1.weight", "bn1.weight", "layer1.0.conv1.weight", "layer1.0.bn1.weight")
 _NORM_NAMES = {
     "weight": "params/{}/scale",
