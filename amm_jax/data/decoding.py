@@ -1,5 +1,6 @@
 """Decodes images once, in parallel, into a memory-mapped cache."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import Image
 
+from amm_jax import storage, waiting
 from amm_jax.data import pixels
 from amm_jax.data.dataset import check_size
 from amm_jax.data.image_files import Encoded, open_image
@@ -117,36 +119,57 @@ def _checksum(path: Path, notes: Sequence[str], turned: int) -> str:
 
 def _cached(path: Path) -> Decoded | None:
     """None if the pixels or their description are missing or damaged."""
-    try:
+    with (
+        storage.reading(path),
+        contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError),
+    ):
         kept = json.loads(path.with_suffix(".json").read_bytes())
-        if kept["checksum"] != _checksum(path, kept["notes"], kept["turned"]):
-            return None
-        return Decoded(np.load(path, mmap_mode="r"), tuple(kept["notes"]), kept["turned"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        if kept["checksum"] == _checksum(path, kept["notes"], kept["turned"]):
+            return Decoded(np.load(path, mmap_mode="r"), tuple(kept["notes"]), kept["turned"])
+    return None
+
+
+def _publish(partial: Path, path: Path) -> None:
+    """Never over another process's file: on NFS, that ends each process that has it mapped."""
+    try:
+        os.link(partial, path)
+    except OSError:  # it is there already, or the file system has no links
+        if not path.exists():
+            partial.replace(path)
+
+
+def _decode_anew(path: Path, encoded: Encoded, wanted: Format) -> Decoded:
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        notes, turned = _decode_into(partial, encoded, wanted)
+        kept = {"checksum": _checksum(partial, notes, turned), "notes": notes, "turned": turned}
+        if not path.exists():
+            storage.replace(storage.absolute(path.with_suffix(".json")), json.dumps(kept))
+            _publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return Decoded(np.load(path, mmap_mode="r"), notes, turned)
 
 
 def decode(encoded: Encoded, hashes: list[str], wanted: Format, cache: Path) -> Decoded:
-    """`hashes` of the files' bytes key the cache."""
+    """`hashes` of the files' bytes key the cache. One process decodes while the others wait."""
     path = cache / f"images-{digest(wanted, hashes)}.npy"
     if found := _cached(path):
         return found
-    partial = cache / f".{uuid.uuid4().hex}.partial"
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        try:
-            notes, turned = _decode_into(partial, encoded, wanted)
-            kept = {"checksum": _checksum(partial, notes, turned), "notes": notes, "turned": turned}
-            path.with_suffix(".json").write_text(json.dumps(kept))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        # The lock only saves work, so one that waits too long goes on without it.
+        with waiting.lock(cache / f".{path.stem}.lock", waiting.patience()):
+            if path.exists():
+                if found := _cached(path):
+                    return found
+                path.unlink(missing_ok=True)
+            return _decode_anew(path, encoded, wanted)
     except OSError as error:
         raise RunError(
             f"Cannot write the decoded images to {cache}: {error.strerror or error}. Make room, "
             "or use a folder that can be written."
         ) from error
-    return Decoded(np.load(path, mmap_mode="r"), notes, turned)
 
 
 def decode_files(files: Sequence[Path], wanted: Format, cache: Path) -> Decoded:

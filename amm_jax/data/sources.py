@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from amm_jax import storage
 from amm_jax.data import (
     array_files,
     cifar,
@@ -29,6 +30,7 @@ _FORMS = (
     "CIFAR's binary batches or SVHN's .mat"
 )
 _PATTERN = re.compile(r"(?P<root>.*?)(?P<levels>([/\\]\*)*)[/\\]\{class\}[/\\]?")
+_NEEDS_ITS_FOLDER = re.compile(r"(\.(csv|tsv|txt|npy)|-ubyte(\.gz)?)$", re.IGNORECASE)
 
 
 def _digits() -> Dataset:
@@ -120,6 +122,8 @@ def _read(source: str, wanted: Format, cache: Path) -> Dataset:
         from amm_jax.data.tfds import read_tfds
 
         return read_tfds(source.removeprefix("tfds:"), wanted, cache)
+    if storage.is_remote(source):
+        return _from_bucket(source, wanted, cache)
     if pattern := _PATTERN.fullmatch(source):
         found = tree.walk(Path(pattern["root"]))
         return _decoded(listing.list_folder(found, pattern["levels"].count("*")), wanted, cache)
@@ -134,8 +138,22 @@ def _read(source: str, wanted: Format, cache: Path) -> Dataset:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
+def _from_bucket(source: str, wanted: Format, cache: Path) -> Dataset:
+    pattern = _PATTERN.fullmatch(source)
+    root = pattern["root"] if pattern else source.rstrip("/")
+    if _NEEDS_ITS_FOLDER.search(root):
+        raise InputError(
+            f"{source} needs the files beside it, and from a bucket only what is named is read. "
+            "Give its folder, or copy that to a disk."
+        )
+    with storage.on_disk(root) as copy:
+        data = _read(f"{copy}{source.removeprefix(root)}", wanted, cache)
+    notes = tuple(note.replace(str(copy), root) for note in data.notes)
+    return dataclasses.replace(data, notes=notes)
+
+
 def load(source: str, wanted: Format, cache: Path) -> Dataset:
-    """`digits`, `tfds:NAME`, or a path. `DIR/*/{class}` says at which level the classes are."""
+    """`digits`, `tfds:NAME`, a path or a bucket. `DIR/*/{class}` gives the level of the classes."""
     wanted.check()
     try:
         data = sides.spelled_alike(_read(source, wanted, cache), source)

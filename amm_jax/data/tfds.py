@@ -1,10 +1,12 @@
 """Image classification sets from TensorFlow Datasets. Only preparing one needs TensorFlow."""
 
+import functools
 import hashlib
 import importlib
 import io
 import itertools
-import struct
+import mmap
+import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,12 +16,17 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
+from amm_jax import storage
 from amm_jax.data import decoding
 from amm_jax.data.dataset import Dataset, Rows, check_count
 from amm_jax.errors import InputError
 
+_OPEN_FILES = 64
+
 
 def _prepared(name: str) -> Any:
+    if home := os.environ.get("TFDS_DATA_DIR"):
+        storage.children(storage.absolute(home))  # to TFDS, an unreadable folder is an empty one
     try:
         return tfds.core.read_only_builder.builder_from_files(name)
     except tfds.core.DatasetNotFoundError:
@@ -52,24 +59,33 @@ class _TFRecords:
     """Random access to TFRecord files, which TFDS itself reads only through TensorFlow."""
 
     def __init__(self, files: list[Any]) -> None:
-        self.places = [place for file in files for place in self._places(file)]
+        self._mapped = functools.lru_cache(_OPEN_FILES)(self._map)
+        self.places = [place for file in files for place in self._places(os.fspath(file))]
 
     @staticmethod
-    def _places(file: Any) -> Iterator[tuple[Any, int, int]]:
-        with file.open("rb") as stream:
-            while header := stream.read(12):  # the length and its checksum; the record's follows it
-                length = struct.unpack("<Q", header[:8])[0]
-                yield file, stream.tell(), length
-                stream.seek(stream.tell() + length + 4)
+    def _map(file: str) -> mmap.mmap | bytes:
+        with open(file, "rb") as stream:
+            is_empty = not os.fstat(stream.fileno()).st_size
+            return b"" if is_empty else mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _places(self, file: str) -> Iterator[tuple[str, int, int]]:
+        """Each record stands between its length with a checksum, and a checksum of its own."""
+        content = self._mapped(file)
+        offset = 0
+        while offset < len(content):
+            start = offset + 12
+            end = start + int.from_bytes(content[offset : offset + 8], "little")
+            offset = end + 4
+            if offset > len(content):
+                raise InputError(f"{file} is cut short. Prepare the data set again.")
+            yield file, start, end
 
     def __len__(self) -> int:
         return len(self.places)
 
     def __getitem__(self, i: int) -> bytes:
-        file, offset, length = self.places[i]
-        with file.open("rb") as stream:
-            stream.seek(offset)
-            return stream.read(length)
+        file, start, end = self.places[i]
+        return self._mapped(file)[start:end]
 
 
 def _records(builder: Any, split: str) -> Any:
@@ -81,6 +97,13 @@ def _records(builder: Any, split: str) -> Any:
 def read_tfds(name: str, wanted: decoding.Format, cache: Path) -> Dataset:
     """Every labelled split but SVHN's `extra`. A record's id is its own, or its split and place."""
     builder = _prepared(name)
+    if not storage.is_remote(builder.data_dir):
+        return _read(builder, name, wanted, cache)
+    with storage.on_disk(builder.data_dir) as copy:
+        return _read(tfds.builder_from_directory(copy), name, wanted, cache)
+
+
+def _read(builder: Any, name: str, wanted: decoding.Format, cache: Path) -> Dataset:
     features = builder.info.features
     image_key, label_key = (builder.info.supervised_keys or ("image", "label"))[:2]
     kinds = {key: type(features[key]) for key in features.keys()}  # noqa: SIM118 (no mapping)

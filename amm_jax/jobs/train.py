@@ -6,7 +6,7 @@ from amm_jax.config import ConfigSource, load_config
 from amm_jax.errors import InputError
 from amm_jax.progress import Progress
 from amm_jax.runtime.folder import Location
-from amm_jax.runtime.job import claimed
+from amm_jax.runtime.job import begin, claimed
 from amm_jax.stages.load import load
 from amm_jax.stages.plan import Means, make_plan
 from amm_jax.stages.train import Training, orders
@@ -31,6 +31,7 @@ def train_ensemble(
         )
     settings = load_config(config)
     log = Progress(progress)
+    begin(log)
     with claimed(out, (), "run" if count == 1 else f"shard-{index}-of-{count}") as folder:
         code = UserCode(None, architecture, optimizer).with_config(settings)
         inputs = load(settings, code, folder, log)

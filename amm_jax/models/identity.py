@@ -33,8 +33,16 @@ _BLACK_BOX_PROBES = 16
 
 
 def fingerprint(function: Callable[..., Any], *arguments: Any) -> str:
-    """Of the program that `function` compiles to, constants and all, so any edit changes a key."""
-    return digest(jax.jit(lambda *values: function(*values)).lower(*arguments).as_text())
+    """Of the program that `function` compiles to, constants and all, so any edit changes a key.
+
+    It is the program for a CPU wherever this runs, so that all machines give the same key.
+    """
+    with jax.default_matmul_precision(None):
+        traced = jax.jit(lambda *values: function(*values)).trace(*arguments)
+        try:
+            return digest(traced.lower(lowering_platforms=("cpu",)).as_text())
+        except (NotImplementedError, ValueError):  # it has a kernel for this accelerator alone
+            return digest(traced.lower().as_text())
 
 
 def _settings(network: Network) -> dict[str, object]:
@@ -64,7 +72,9 @@ def model_digest(predict: Predict, input_shape: tuple[int, ...]) -> str:
 def architecture_digest(
     architecture: Architecture, input_shape: tuple[int, ...], frozen: frozenset[str] = frozenset()
 ) -> str:
-    """Of the program that draws its weights and takes their gradient."""
+    """Of the program that draws its weights and takes their gradient, unless it is built in."""
+    if isinstance(architecture, Network):
+        return digest(type(architecture).__name__, _settings(architecture.clone(dtype="float32")))
     if isinstance(architecture, Custom):
         return architecture.training_digest(input_shape, frozen)
 

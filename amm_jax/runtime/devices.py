@@ -1,19 +1,17 @@
-"""This process's devices, and its place among the hosts of a job."""
+"""This process's devices."""
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
-from jaxtyping import PyTree
 
-from amm_jax.errors import InputError, RunError
+from amm_jax.errors import InputError
+from amm_jax.runtime import accelerators
+from amm_jax.runtime.hosts import agree as agree
 
 _MAX_CPU_DEVICES = 8
-_HEARTBEAT_SECONDS = 30
+_CPU_BATCH = 128
 QUICK_COMPILE = {"xla_backend_optimization_level": 1}
 
 
@@ -33,58 +31,22 @@ def configure() -> None:
             jax.config.update("jax_num_cpu_devices", min(cores or 1, _MAX_CPU_DEVICES))
 
 
-def join_hosts(coordinator: str | None, hosts: int | None, host: int | None) -> None:
-    """Joins a job. Without a coordinator, JAX reads the job from a TPU pod, SLURM or Open MPI."""
-    explicit = (coordinator, hosts, host)
-    if None in explicit and explicit != (None, None, None):
-        raise InputError("Give --coordinator, --hosts and --host together, or none of them.")
-    try:
-        jax.distributed.initialize(
-            coordinator,
-            hosts,
-            host,
-            cluster_detection_method="deactivate" if coordinator else None,
-            coordinator_bind_address=coordinator,
-            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-        )
-    except ValueError as error:
+def require_accelerator() -> None:
+    """Refuses the CPU beside an accelerator, unless the user has asked for the CPU."""
+    asked = jax.config.values["jax_platforms"] or jax.config.values["jax_platform_name"] or ""
+    if jax.default_backend() != "cpu" or asked.startswith("cpu"):
+        return
+    if idle := accelerators.find():
         raise InputError(
-            f"Cannot join a job ({error}). Outside a pod or SLURM, give --coordinator, --hosts "
-            "and --host."
-        ) from error
-
-
-def is_leader() -> bool:
-    """Whether this is the process that writes all but the checkpoints."""
-    return jax.process_index() == 0
+            f"This machine has an accelerator ({idle.name}), but JAX would run on the CPU. Install "
+            f"the `{idle.extra}` extra: pip install '.[{idle.extra}]' in amm-jax's folder. To use "
+            "the CPU all the same, set JAX_PLATFORMS=cpu."
+        )
 
 
 def place() -> tuple[int, int]:
     """This host's number, and how many there are."""
     return jax.process_index(), jax.process_count()
-
-
-@contextlib.contextmanager
-def _collective() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        raise RunError(
-            f"The connection to another host closed ({str(error).splitlines()[0]})"
-        ) from error
-
-
-def gather(values: PyTree) -> PyTree:
-    """Every host's arrays, stacked along a new first axis. All hosts must call it."""
-    if jax.process_count() == 1:
-        return jax.tree.map(lambda value: np.asarray(value)[None], values)
-    with _collective():
-        return multihost_utils.process_allgather(values)
-
-
-def agree(flags: bool | list[bool]) -> np.ndarray:
-    """Where every host says yes. Hosts must take the same turn wherever they meet again."""
-    return gather(np.asarray(flags, bool)).all(0)
 
 
 def data_allowance() -> int:
@@ -94,9 +56,14 @@ def data_allowance() -> int:
 
 def default_batch_size(pixels: int) -> int:
     """Images a device takes at once in a query: on a CPU, few enough to stay in its cache."""
-    budget, most = (2**17, 128) if jax.default_backend() == "cpu" else (2**21, 1024)
+    budget, most = (2**17, _CPU_BATCH) if jax.default_backend() == "cpu" else (2**21, 1024)
     fewest = 8 if pixels <= budget else 2
     return min(1 << (max(fewest, budget // pixels).bit_length() - 1), most)
+
+
+def least_batch_size(batch_size: int) -> int:
+    """How far a batch may shrink to keep all devices busy. A CPU's default never does."""
+    return min(batch_size, _CPU_BATCH) if jax.default_backend() == "cpu" else -(-batch_size // 16)
 
 
 def describe() -> str:

@@ -1,22 +1,22 @@
 """A run folder. Every write is atomic, and only files that were written here are ever replaced."""
 
 import contextlib
-import errno
 import hashlib
 import io
 import json
-import os
 import re
-import uuid
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import filelock
 import numpy as np
 from etils import epath
 
-from amm_jax.errors import InputError, RunError, require_utf_8
+from amm_jax import storage, waiting
+from amm_jax.errors import InputError, require_utf_8
+from amm_jax.storage import Location as Location
+from amm_jax.storage import absolute as absolute
+from amm_jax.storage import replace as replace
 
 FORMAT = 1
 MARKER = "amm-jax.json"
@@ -38,27 +38,6 @@ _WITHOUT_RECEIPTS = {
 }
 
 Arrays = dict[str, np.ndarray]
-Location = str | os.PathLike[str]
-
-
-def absolute(location: Location) -> epath.Path:
-    text = os.fspath(location)
-    return epath.Path(text if "://" in text else Path(text).expanduser().resolve())
-
-
-@contextlib.contextmanager
-def writing(path: epath.Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-            raise InputError(
-                f"Cannot write {path}: {error.strerror}. Give a folder that can be written to."
-            ) from error
-        raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. Finished work is kept: make room "
-            "and run again."
-        ) from error
 
 
 class RunFolder:
@@ -72,19 +51,21 @@ class RunFolder:
     @classmethod
     def open(cls, location: Location, writes: bool = False) -> "RunFolder":
         path = absolute(location)
-        if not (path / MARKER).exists():
+        content = storage.read(path / MARKER)
+        if content is None:
             raise InputError(
                 f"{path} is no run folder: it has no {MARKER}. Give the --out folder of an audit."
             )
         try:
-            marker = json.loads((path / MARKER).read_text())
+            marker = json.loads(content)
             version, levels_up = int(marker["format"]), int(marker.get("levels_up", 0))
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{path / MARKER} is damaged. Restore it, or use another folder."
             ) from error
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            version = max(version, json.loads((path / "results.json").read_text())["format"])
+        results = storage.read(path / "results.json") or b""
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            version = max(version, json.loads(results)["format"])
         if version > FORMAT:
             raise InputError(
                 f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade "
@@ -97,32 +78,38 @@ class RunFolder:
         """Opens a run folder, or makes one where that replaces nobody's files."""
         path = absolute(location)
         require_utf_8(str(path))
-        if path.exists() and not path.is_dir():
+        if storage.exists(path) and not storage.is_dir(path):
             raise InputError(f"{path} is a file. Give a folder to write to.")
-        if not (path / MARKER).exists():
-            names = (*AUDIT_FILES, *VERDICT_FILES, *SWEEP_FILES, *_FOLDERS)
-            # A file of signals may be the input of `score`. An audit looks for it in `reserve`.
-            _refuse(path, [name for name in names if name != SIGNALS and (path / name).exists()])
-            marker = {"format": FORMAT, "levels_up": levels_up}
-            replace(path / _RECEIPTS / MARKER, b"")
-            replace(path / MARKER, json.dumps(marker).encode())
+        names = (*AUDIT_FILES, *VERDICT_FILES, *SWEEP_FILES, *_FOLDERS)
+        # A file of signals may be the input of `score`. An audit looks for it in `reserve`.
+        taken = [p.name for p in storage.children(path) if p.name in names and p.name != SIGNALS]
+        if not storage.exists(path / MARKER):  # asked last: another shard may have begun meanwhile
+            _refuse(path, taken)
+            cls(path)._mark(levels_up)
         folder = cls.open(path, writes=True)
-        if not (path / _RECEIPTS / MARKER).exists():
+        if not storage.exists(path / _RECEIPTS / MARKER):
             folder._issue_receipts()
         return folder
 
+    def _mark(self, levels_up: int) -> None:
+        """Once only: on NFS, a shard that reads a file fails if another replaces it."""
+        replace(self.path / _RECEIPTS / MARKER, b"")
+        with self.lock("create", waiting.patience()):
+            if not storage.exists(self.path / MARKER):
+                replace(self.path / MARKER, json.dumps({"format": FORMAT, "levels_up": levels_up}))
+
     def _issue_receipts(self) -> None:
         for start, patterns in _WITHOUT_RECEIPTS.items():
-            first = self.path / patterns[0]
-            if first.exists() and re.match(start, first.read_bytes()):
-                for file in (f for p in patterns if p != SIGNALS for f in self.path.glob(p)):
-                    if file.is_file():
-                        self._note(file.relative_to(self.path).as_posix(), file.read_bytes())
+            if re.match(start, storage.read(self.path / patterns[0]) or b""):
+                with storage.reading(self.path):
+                    files = [f for p in patterns if p != SIGNALS for f in self.path.glob(p)]
+                for file in files:
+                    if (content := storage.read(file)) is not None:
+                        self._note(file.relative_to(self.path).as_posix(), content)
         replace(self.path / _RECEIPTS / MARKER, b"")
 
     def _noted(self, name: str) -> list[str]:
-        receipt = self.path / _RECEIPTS / name
-        return receipt.read_text().split() if receipt.exists() else []
+        return (storage.read(self.path / _RECEIPTS / name) or b"").decode(errors="replace").split()
 
     def _note(self, name: str, content: bytes) -> None:
         """Earlier digests stay, since a run may stop between a receipt and its file."""
@@ -130,12 +117,10 @@ class RunFolder:
         replace(self.path / _RECEIPTS / name, "\n".join(digests).encode())
 
     def _is_foreign(self, name: str) -> bool:
-        file = self.path / name
-        if not file.exists():
+        if not storage.exists(self.path / name):
             return False
-        return file.is_dir() or hashlib.sha256(file.read_bytes()).hexdigest() not in self._noted(
-            name
-        )
+        content = storage.read(self.path / name)
+        return content is None or hashlib.sha256(content).hexdigest() not in self._noted(name)
 
     def reserve(self, names: Iterable[str]) -> None:
         """Refuses before the work starts what `write` would refuse after it."""
@@ -144,26 +129,20 @@ class RunFolder:
 
     @property
     def is_local(self) -> bool:
-        return "://" not in str(self.path)
+        return not storage.is_remote(self.path)
 
     @contextlib.contextmanager
-    def lock(self, name: str = "run") -> Iterator[None]:
-        """Keeps a second run out. The lock goes with its process. Object stores have none."""
+    def lock(self, name: str = "run", seconds: float = 0) -> Iterator[None]:
+        """Keeps a second run out, after so long a wait. A bucket has no locks."""
         if not self.is_local:
             yield
             return
-        lock = filelock.FileLock(self.path / f".{name}.lock")
-        with writing(self.path):
-            try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout as error:
+        with waiting.lock(Path(self.path, f".{name}.lock"), seconds) as held:
+            if not held:
                 raise InputError(
                     f"Another run is at work in {self.path}. Wait for it, or use another folder."
-                ) from error
-        try:
+                )
             yield
-        finally:
-            lock.release()
 
     def write(self, name: str, content: str | bytes | Arrays) -> None:
         if self.writes:
@@ -174,7 +153,8 @@ class RunFolder:
 
     def remove(self, name: str) -> None:
         if self.writes and not self._is_foreign(name):
-            (self.path / name).unlink(missing_ok=True)
+            with storage.writing(self.path / name):
+                (self.path / name).unlink(missing_ok=True)
 
     def read_arrays(self, name: str) -> Arrays | None:
         return _read_arrays(self.path / name)
@@ -205,20 +185,9 @@ def _encoded(content: str | bytes | Arrays) -> bytes:
 
 def _read_arrays(path: epath.Path) -> Arrays | None:
     """None if the file is missing or fails its checksum."""
+    content = storage.read(path) or b""
     try:
-        with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as archive:
+        with np.load(io.BytesIO(content), allow_pickle=False) as archive:
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         return None
-
-
-def replace(path: epath.Path, content: str | bytes) -> None:
-    """The file appears whole or not at all."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    with writing(path):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(_encoded(content))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)

@@ -53,11 +53,12 @@ def join(distributed: bool, coordinator: str | None, hosts: int | None, host: in
     if joins:
         _supervise()
     from amm_jax.runtime import devices
+    from amm_jax.runtime import hosts as job
 
     devices.configure()
     if joins:
-        devices.join_hosts(coordinator, hosts, host)
-    return devices.is_leader()
+        job.join(coordinator, hosts, host)
+    return job.is_leader()
 
 
 def leave(code: int) -> NoReturn:

@@ -13,12 +13,13 @@ from jaxtyping import Array, PyTree
 
 from amm_jax.models.model import calls_host, is_traced
 from amm_jax.program import Program
-from amm_jax.runtime import devices
+from amm_jax.runtime import devices, hosts
 
 # A call allocates its working memory afresh, so cheap functions take several batches a call.
 _BATCHES_PER_CALL = 8
 # With so few numbers in an image and in the models, compiling takes longer than running.
 _TINY_IMAGE, _TINY_MODEL = 256, 2**18
+_UNEVEN = 1.25  # the busiest device may have so many times an even share
 
 
 @functools.cache
@@ -26,11 +27,19 @@ def _mesh(count: int) -> Mesh:
     return Mesh(np.array(jax.local_devices()[:count]), ("device",))
 
 
+def _exactly(
+    function: Callable[..., PyTree], static: tuple[Hashable, ...], shared: PyTree, batch: PyTree
+) -> PyTree:
+    """Accelerators would round float32 factors. Those that are bfloat16 stay so."""
+    with jax.default_matmul_precision("highest"):
+        return function(*static, shared, *batch)
+
+
 @functools.lru_cache(maxsize=128)
 def _compiled(
     function: Callable[..., PyTree], static: tuple[Hashable, ...], tiny: bool, mesh: Mesh
 ) -> Callable[..., PyTree]:
-    one = jax.jit(lambda shared, batch: function(*static, shared, *batch))
+    one = jax.jit(lambda shared, batch: _exactly(function, static, shared, batch))
 
     def on_device(shared: PyTree, count: Array, batches: tuple[Array, ...]) -> PyTree:
         def batch(i: Array | int) -> tuple[Array, ...]:
@@ -70,6 +79,17 @@ def _padded(rows: np.ndarray, length: int) -> np.ndarray:
     return np.concatenate([rows, np.zeros((length - len(rows), *rows.shape[1:]), rows.dtype)])
 
 
+def even_batch_size(records: int, device_count: int, batch_size: int) -> int:
+    """Halved until whole batches load the devices about evenly. Each size compiles once."""
+    least = devices.least_batch_size(batch_size)
+    while batch_size // 2 >= least:
+        busiest = min(records, batch_size * -(-records // (batch_size * device_count)))
+        if busiest <= _UNEVEN * records / device_count:
+            break
+        batch_size //= 2
+    return batch_size
+
+
 def map_records(
     program: Program,
     shared: PyTree,
@@ -80,15 +100,18 @@ def map_records(
     """The program's arrays for all the rows of `columns`.
 
     A column is anything with a length whose slices are arrays. Shapes depend on the batch size
-    alone, so one compilation serves any number of records. Every host gets the whole result.
+    alone, and a record's place in its batch on no device. Every host gets the whole result.
     """
-    host, hosts = devices.place()
     total = len(columns[0])
     # A callback waits for a free thread of the CPU's client, and each busy device holds one.
-    local = 1 if calls_host(shared) else jax.local_device_count()
+    working = np.ones(jax.process_count(), int) if calls_host(shared) else hosts.device_counts()
+    batch_size = even_batch_size(total, int(working.sum()), batch_size)
+    taken = np.bincount(hosts.turns(working, -(-total // batch_size)), minlength=len(working))
+    bounds = np.minimum(total, batch_size * np.cumsum([0, *taken]))
+    host = jax.process_index()
+    first, last = bounds[host : host + 2].tolist()
+    local = int(working[host])
     mesh = _mesh(local)
-    share = -(-total // hosts)
-    first, last = min(host * share, total), min((host + 1) * share, total)
     shared = jax.tree.map(lambda leaf: _replicated(leaf, mesh), shared)
     weights = sum(leaf.size for leaf in jax.tree.leaves(shared))
     batches_per_call = 1 if program.slow else _BATCHES_PER_CALL
@@ -106,10 +129,12 @@ def map_records(
                 lambda y, size=size: np.asarray(y).reshape(capacity, *y.shape[3:])[:size], out
             )
         )
-        advance(size * hosts)
-    own = jax.tree.map(lambda *ys: _padded(np.concatenate(ys), share), *parts)
+        advance(size * total // max(last - first, 1))
+    shares = np.diff(bounds)
+    own = jax.tree.map(lambda *ys: _padded(np.concatenate(ys), shares.max()), *parts)
     return jax.tree.map(
-        lambda y: y.reshape(hosts * share, *y.shape[2:])[:total], devices.gather(own)
+        lambda ys: np.concatenate([y[:share] for y, share in zip(ys, shares, strict=True)]),
+        hosts.gather(own),
     )
 
 
@@ -118,7 +143,7 @@ def map_arrays(
 ) -> dict[str, Any]:
     """`map_records` for a caller's arrays, in batches that suit maps of so many `pixels`."""
     if is_traced((shared, columns)):  # inside the caller's own jit or vmap
-        return program.function(*program.static, shared, *columns)
+        return _exactly(program.function, program.static, shared, columns)
     if batch_size is None:
         batch_size = devices.default_batch_size(pixels)
         each = max(2, -(-len(columns[0]) // jax.local_device_count()))  # one row multiplies slowly

@@ -16,7 +16,7 @@ from amm_jax.models.identity import fingerprint
 from amm_jax.models.model import for_queries, map_pixels
 from amm_jax.program import Program
 from amm_jax.progress import Advance, Progress
-from amm_jax.runtime import devices
+from amm_jax.runtime import devices, hosts
 from amm_jax.runtime.folder import Arrays, RunFolder
 from amm_jax.runtime.mapping import map_records
 from amm_jax.signals import Predict
@@ -119,7 +119,7 @@ class Runner:
             return compute()
         name = f"{program.name}-{self._key(program, shared, columns, precision)}.npz"
         found = self.folder.read_artifact(name)
-        if devices.agree(found is not None) and found is not None:
+        if hosts.agree(found is not None) and found is not None:
             advance(count)
             return found
         arrays = compute()

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from amm_jax import storage
 from amm_jax.data import labels
 from amm_jax.data.dataset import Dataset
 from amm_jax.data.split import Split, make_split
@@ -39,8 +40,9 @@ def results(found: dict[str, Any], records: Records) -> dict[str, Any]:
 def shadows(audit: FinishedAudit, count: int) -> list[Entry]:
     """Those that calibration.npz does not list are found by their names."""
     entries = list(audit.header.subjects.references)
+    stored = storage.children(audit.folder.shared / "checkpoints")
     for name in (f"shadow-{k:03d}" for k in range(len(entries), count)):
-        paths = list((audit.folder.shared / "checkpoints").glob(f"{name}-*"))
+        paths = [path for path in stored if path.name.startswith(f"{name}-")]
         found = len(paths) == 1 and Checkpoints(audit.folder, paths[0].name, print).latest()
         if not found:
             raise InputError(f"Cannot tell which checkpoint is this run's {name}. {_AGAIN}")

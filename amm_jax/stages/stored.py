@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 import pydantic
 from jaxtyping import Int, Shaped
 
+from amm_jax import storage
 from amm_jax.config import Config, load_config
 from amm_jax.config.schema import Data
 from amm_jax.data import labels
@@ -60,6 +60,8 @@ class Header(pydantic.BaseModel):
     subjects: Models
     # Of the first trained model on a fixed image, where its checkpoint alone does not settle them.
     probe_logits: list[float] | None = None
+    # Of a given target on fixed images. Its digest may change with the machine or with JAX.
+    target_logits: list[float] | None = None
 
     @property
     def identifies_models(self) -> bool:
@@ -103,11 +105,20 @@ def _probe_logits(model: ModelHandle, input_shape: tuple[int, ...]) -> list[floa
         return model.load()(jax.device_put(probes(input_shape))).ravel().tolist()
 
 
+def _alike(found: list[float], expected: list[float], tolerance: float) -> bool:
+    """Within a share of the largest logit."""
+    distance = tolerance * np.abs(expected).max()
+    return len(found) == len(expected) and np.allclose(found, expected, rtol=0, atol=distance)
+
+
 def header(config: Config, code: UserCode, inputs: Inputs, models: Ensemble) -> Header:
     probe_logits = None
     if isinstance(inputs.making, Making) and inputs.making.built_in is None:
         first = models.target if inputs.target is None else models.shadows[0]
         probe_logits = _probe_logits(first, inputs.data.input_shape)
+    target_logits = None
+    if inputs.target is not None:
+        target_logits = _probe_logits(models.target, inputs.data.input_shape)
     return Header(
         config=config.model_dump(exclude_none=True),
         classes=list(inputs.data.classes),
@@ -122,6 +133,7 @@ def header(config: Config, code: UserCode, inputs: Inputs, models: Ensemble) -> 
             forgers=_entries(models.forger_shadows),
         ),
         probe_logits=probe_logits,
+        target_logits=target_logits,
     )
 
 
@@ -163,13 +175,21 @@ class FinishedAudit:
         height, width, channels = self.header.input_shape
         self.reading = self.header.reading._replace(size=(height, width), channels=channels)
 
+    def _was_audited(self, target: ModelHandle) -> bool:
+        header = self.header
+        if target.digest == header.target_digest:
+            return True
+        expected = header.target_logits or []
+        is_telling = len(set(expected)) > len(expected) / 2  # bare labels are alike in many models
+        return is_telling and _alike(_probe_logits(target, header.input_shape), expected, 1e-4)
+
     def _given_target(self) -> ModelHandle:
         shape = self.header.input_shape
         target = given_target(self.config, self.code, shape, len(self.header.classes))
         if target is None:
             raise InputError(_PASS_THE_TARGET)
         handle = given_model(target, shape, np.zeros(0, int))
-        if handle.digest != self.header.target_digest and self.header.identifies_models:
+        if self.header.identifies_models and not self._was_audited(handle):
             raise InputError(
                 "The target is not the one that this run audited, so its calibration does not "
                 "hold. Run the audit again."
@@ -194,9 +214,7 @@ class FinishedAudit:
         if header.probe_logits is not None:
             first = header.subjects.references[0] if has_target else header.subjects.target[0]
             found = _probe_logits(self._trained(restorer, first, np.zeros(0, int)), shape)
-            expected = np.array(header.probe_logits)
-            tolerance = 1e-3 * np.abs(expected).max()
-            if len(found) != len(expected) or not np.allclose(found, expected, atol=tolerance):
+            if not _alike(found, header.probe_logits, 1e-3):
                 raise InputError(
                     "The architecture or train.init is not the one that this run trained, so its "
                     "calibration does not hold. Run the audit again."
@@ -227,7 +245,9 @@ class FinishedAudit:
     def read(self, images: Location) -> Dataset:
         """Labelled images, read as the audit's data was, with the run's class numbers."""
         reading = self.reading
-        if any((folder / AS_AUDITED).exists() for folder in (Path(images), Path(images).parent)):
+        path = storage.absolute(images)
+        folder = path if storage.is_dir(path) else path.parent
+        if storage.exists(folder / AS_AUDITED):
             reading = reading._replace(crop=1.0)
         data = read_data(Data.model_construct(source=str(images)), reading)
         for note in data.notes:

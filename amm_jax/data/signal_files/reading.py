@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
+from amm_jax import storage
 from amm_jax.data.signal_files import giveaways, shapes
 from amm_jax.data.signal_files.balancing import balance
 from amm_jax.data.signal_files.directions import check_directions
@@ -58,9 +59,15 @@ def _check_sides(arrays: Arrays, source: Path) -> None:
         )
 
 
-def read_signals(path: Path, target: str | None = None, kind: Kind | None = None) -> SignalFile:
+def read_signals(
+    path: storage.Location, target: str | None = None, kind: Kind | None = None
+) -> SignalFile:
     """`target` names a model of a folder. `is_member` can refuse the signals, never change them."""
-    stored = _read(path, None if target is None else str(target))
+    with storage.on_disk(path) as local:
+        return _checked(local, _read(local, None if target is None else str(target)), kind)
+
+
+def _checked(path: Path, stored: Stored, kind: Kind | None) -> SignalFile:
     kind = named_kind(kind, stored.kind, path)
     arrays = shapes.complete(stored.arrays, path)
     _check_sides(arrays, path)
