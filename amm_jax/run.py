@@ -5,17 +5,15 @@ import functools
 import io
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
-import matplotlib as mpl
 import numpy as np
-from matplotlib.figure import Figure
 
 from amm_jax import metrics
 from amm_jax.data.csv_lists import unescaped
 from amm_jax.errors import InputError
 from amm_jax.progress import Progress
-from amm_jax.report import figures, html
+from amm_jax.report import html
 from amm_jax.report.findings import Findings, Records, Scores
 from amm_jax.results import HONEST, Results
 from amm_jax.runtime import archive, job
@@ -25,6 +23,9 @@ from amm_jax.stages import migrate
 from amm_jax.stages.publish import ForgedFindings
 from amm_jax.stages.stored import Entry, FinishedAudit
 from amm_jax.stages.user_code import UserCode
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class _Models(Sequence[Predict]):
@@ -124,18 +125,21 @@ class Run:
             raise InputError("This run did not keep its forgeries' scores. Run the audit again.")
         return metrics.roc(trial.members[row.score], trial.negatives[row.score])
 
-    def figure(self, name: str) -> Figure:
+    def figure(self, name: str) -> "Figure":
         """One of the report's figures, drawn anew."""
-        with mpl.rc_context(figures.STYLE):
-            drawn = figures.FIGURES[name].draw(self._findings) if name in figures.FIGURES else None
+        from amm_jax.report.figures import FIGURES, figure_of
+
+        drawn = figure_of(self._findings, name) if name in FIGURES else None
         if drawn is None:
             raise InputError(f"This run has no figure {name!r}. It has {', '.join(self.figures)}.")
         return drawn
 
     @functools.cached_property
-    def figures(self) -> dict[str, Callable[[], Figure]]:
+    def figures(self) -> dict[str, Callable[[], "Figure"]]:
         """A function for each figure that this run has."""
-        names = [name for name, one in figures.FIGURES.items() if one.draw(self._findings)]
+        from amm_jax.report.figures import FIGURES, figure_of
+
+        names = [name for name in FIGURES if figure_of(self._findings, name)]
         return {name: functools.partial(self.figure, name) for name in names}
 
     def __repr__(self) -> str:

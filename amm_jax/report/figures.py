@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -14,6 +14,7 @@ from matplotlib.ticker import NullLocator
 
 from amm_jax import metrics
 from amm_jax.forgery.catalogue import ADAPTIVE
+from amm_jax.report import tables
 from amm_jax.report.findings import Findings, Trial
 
 STYLE: Any = {
@@ -23,6 +24,7 @@ STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": 8,
     "axes.titlesize": 10,
+    "axes.titley": 1.0,  # or each title is placed by measuring all the ticks
     "text.parse_math": False,
     "axes.grid": True,
     "grid.alpha": 0.25,
@@ -75,9 +77,8 @@ def _worst_case(findings: Findings) -> Figure | None:
     results = findings.results
     if results.featured is None:
         return None
-    epsilon = results.featured.epsilon
-    rows = sorted((r for r in results.worst_case if r.epsilon == epsilon), key=lambda r: r.auc)
-    figure, (axes,) = canvas(8, 1.1 + 0.24 * len(rows), left=1.3)
+    rows = sorted(tables.worst_cases(results).values(), key=lambda row: row.auc)
+    figure, (axes,) = canvas(4.6, max(2.0, 1 + 0.175 * len(rows)), left=1.3)
     places = range(len(rows))
     best = [results.row(row.score).auc for row in rows]
     worst = [row.auc for row in rows]
@@ -87,11 +88,11 @@ def _worst_case(findings: Findings) -> Figure | None:
     axes.axvline(0.5, color="0.3", linestyle=":")
     axes.set_yticks(places, [results.title(row.score) for row in rows])
     axes.set(
-        xlim=(0, 1),
         xlabel="AUC (0.5 is a coin toss)",
-        title=f"Worst case at ε = {results.budget(epsilon)}",
+        ylim=(-0.6, len(rows) + 0.7),  # with a row for the legend
+        title=f"Worst case, pixel budget {results.budget(results.featured.epsilon)}",
     )
-    axes.legend(loc="lower right")
+    axes.legend(loc="upper center", ncols=2, borderaxespad=0, frameon=True, edgecolor="none")
     return figure
 
 
@@ -99,14 +100,14 @@ def _roc(findings: Findings) -> Figure | None:
     if not findings.trials:
         return None
     clean = findings.trials[0]
-    names = [name for name in (*findings.results.attacks, "robust") if name in clean.members]
+    names = [row.score for row in tables.attack_rows(findings.results)]
     figure, (axes,) = canvas(4.6, 3.8)
     least = 1 / len(clean.negatives[names[0]])
     for name in names:
         axes.plot(
             *metrics.roc(clean.members[name], clean.negatives[name]),
             label=findings.results.title(name),
-            linewidth=1.2,
+            linewidth=2 if name == names[0] else 1,
         )
     axes.plot([least, 1], [least, 1], ":", color="0.3")
     ticks = [10.0**-i for i in range(int(-np.log10(least)) + 1)]
@@ -131,19 +132,21 @@ def _tnr_tpr(findings: Findings) -> Figure | None:
     if (trial := _featured(findings)) is None:
         return None
     figure, (axes,) = canvas(4.6, 3.8)
-    shown = dict.fromkeys([results.attacks[0], "rmia", results.leakage.score, "robust"])
-    lines = [(name, f"C{i}", "-") for i, name in enumerate(shown) if name in trial.members]
-    lines += [(results.hardened[n], c, "--") for n, c, _ in lines if n in results.hardened]
-    for name, colour, style in lines:
+    condition = trial.condition
+    best_defence = [trade.defended.worst.score for trade in tables.trades(results)[:1]]
+    first_pair = next(iter(results.hardened.items()), ())
+    shown = dict.fromkeys([results.leakage.score, *first_pair, *best_defence])
+    for name in shown:
         fpr, tpr = metrics.roc(trial.members[name], trial.negatives[name])
-        axes.plot(1 - fpr, tpr, style, color=colour, label=results.title(name), linewidth=1.2)
+        style = "-" if name in results.attacks else "--"
+        axes.plot(1 - fpr, tpr, style, label=results.title(name), linewidth=1.2)
     axes.plot([0, 1], [1, 0], ":", color="0.3")
     axes.set(
         xlim=(0, 1),
         ylim=(0, 1),
         xlabel="True-negative rate",
         ylabel="True-positive rate",
-        title=f"Against {trial.condition.label} at ε = {results.budget(trial.condition.epsilon)}",
+        title=f"Against {condition.label}, pixel budget {results.budget(condition.epsilon)}",
     )
     axes.legend(loc="lower left", frameon=True, edgecolor="none")
     return figure
@@ -272,44 +275,28 @@ def _classes(findings: Findings) -> Figure | None:
     return figure
 
 
-class Drawing(NamedTuple):
-    draw: Callable[[Findings], Figure | None]
-    caption: str
-
-
-FIGURES = {
-    "roc": Drawing(
-        _roc, "Members found against non-members accused. The low rates matter most in practice."
-    ),
-    "classes": Drawing(_classes, "The classes that leak most, with 95% intervals."),
-    "worst_case": Drawing(
-        _worst_case,
-        "Each score's AUC on honest queries, and the lowest that any forger brought it to. Under "
-        "0.5, forgeries outrank true members.",
-    ),
-    "tnr_tpr": Drawing(
-        _tnr_tpr, "Members accepted against forgeries rejected. Above a curve lies its Error Area."
-    ),
-    "gradient_norms": Drawing(
-        _gradient_norms, "The loss's input-gradient norm. MFD calls all under its threshold forged."
-    ),
-    "trade_off": Drawing(
-        _trade_off, "The adaptive forger's strength and MFD's success, at each penalty weight."
-    ),
-    "collapse": Drawing(
-        _collapse, "The margin and the gradient norm as MFA runs: medians over the first forgeries."
-    ),
-    "examples": Drawing(
-        _examples, "Originals, the perturbation stretched to the full range, and the forgeries."
-    ),
-    "tsne": Drawing(_tsne, "t-SNE of the penultimate features."),
+FIGURES: dict[str, Callable[[Findings], Figure | None]] = {
+    "roc": _roc,
+    "classes": _classes,
+    "worst_case": _worst_case,
+    "tnr_tpr": _tnr_tpr,
+    "gradient_norms": _gradient_norms,
+    "trade_off": _trade_off,
+    "collapse": _collapse,
+    "examples": _examples,
+    "tsne": _tsne,
 }
+
+
+def figure_of(findings: Findings, name: str) -> Figure | None:
+    with mpl.rc_context(STYLE):
+        return FIGURES[name](findings)
 
 
 def draw(findings: Findings, formats: Sequence[str]) -> dict[str, bytes]:
     """The files, by name."""
     with mpl.rc_context(STYLE):
-        drawn = {name: drawing.draw(findings) for name, drawing in FIGURES.items()}
+        drawn = {name: drawing(findings) for name, drawing in FIGURES.items()}
         return {
             f"{name}.{suffix}": encode(figure, suffix)
             for name, figure in drawn.items()

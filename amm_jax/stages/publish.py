@@ -6,7 +6,7 @@ import numpy as np
 
 from amm_jax.data.dataset import Dataset
 from amm_jax.data.split import Split
-from amm_jax.report import figures, html
+from amm_jax.report import html
 from amm_jax.report.findings import Findings, Pictures, Records, Trial
 from amm_jax.report.text_files import to_csv, to_json
 from amm_jax.runtime import archive
@@ -46,15 +46,23 @@ def write_signals(folder: RunFolder, examples: Examples, sample: Sample, records
     folder.write(SIGNALS, archive.pack(arrays))
 
 
-def write_report(folder: RunFolder, findings: Findings, show_ids: bool = False) -> None:
-    """results.json goes last: where it is new, all the others are."""
+def _write_figures(folder: RunFolder, findings: Findings) -> dict[str, bytes]:
+    """Only a finished job has any, so that none is drawn twice."""
+    from amm_jax.report import figures  # Matplotlib is slow to import, and most jobs draw nothing
+
     formats = ("png", "pdf") if folder.shared != folder.path else ("png",)  # a sweep is for a paper
-    drawn = figures.draw(findings, formats)
+    drawn = figures.draw(findings, formats) if findings.results.finished else {}
     for file in (f"{name}.{suffix}" for name in figures.FIGURES for suffix in formats):
         if file in drawn:
             folder.write(f"figures/{file}", drawn[file])
         else:  # an earlier run's, which may show pixels that are no longer asked for
             folder.remove(f"figures/{file}")
+    return drawn
+
+
+def write_report(folder: RunFolder, findings: Findings, show_ids: bool = False) -> None:
+    """results.json goes last: where it is new, all the others are."""
+    drawn = _write_figures(folder, findings)
     records = findings.records
     described = {"id": records.ids, "label": records.labels, "is_member": records.is_member}
     columns = {name: column for name, column in described.items() if column is not None}
