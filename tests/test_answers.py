@@ -122,9 +122,11 @@ def test_the_headline_attack_s_worst_case_is_doubted_until_a_forger_aims_at_it()
 
 def test_a_defence_s_cost_stands_beside_its_gain():
     guard, hardened = tables.trades(results_with())
-    assert (guard.gain, guard.tpr_change) == pytest.approx((0.3, -0.05))
-    assert (hardened.gain, hardened.tpr_change) == pytest.approx((-0.4, 0.01))
-    assert "guard +0.30 0.30 → 0.60 -5.0 points 20.0% → 15.0% top" in Page(results_with()).text
+    assert (guard.gain, guard.cost) == pytest.approx((0.3, 0.05))
+    assert (hardened.gain, hardened.cost) == pytest.approx((-0.4, -0.01))
+    text = Page(results_with()).text
+    assert "guard +0.30 0.30 → 0.60 5.0 points 20.0% → 15.0% 0.30 → 0.60 top" in text
+    assert "ar_weak -0.40 0.60 → 0.20 none 2.0% → 3.0% 0.60 → 0.20 weak" in text
 
 
 def test_the_first_screen_is_for_a_manager_and_credits_no_defence(capsys):

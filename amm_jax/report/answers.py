@@ -8,7 +8,7 @@ from amm_jax.report.tables import trades, worst_cases
 from amm_jax.results import HONEST, Results
 
 _LEAKAGE = "How much does the model leak?"
-_FORGERY = "Can altered images pass for members?"
+_FORGERY = "Can altered images fool the audit?"
 _DEFENCE = "Can an auditor see through forged claims?"
 NO_CURE = (
     "The defences protect the auditor against forged claims. They do not change the model, and "

@@ -45,6 +45,7 @@ STYLE: Any = {
 }
 _MEMBER, _HONEST, _FORGED = "C0", "C7", "C5"
 _CLASSES_SHOWN = 20
+_WIDTH = 4.6  # inches
 
 
 def canvas(
@@ -60,6 +61,17 @@ def canvas(
         wspace=0.25,
     )
     return figure, list(figure.subplots(1, columns, squeeze=False)[0])
+
+
+def _panel(height: float = 3.5, columns: int = 1, left: float = 0.65) -> tuple[Figure, list[Axes]]:
+    """For the report: as wide as a phone can show, and with few ticks, which cost most to draw."""
+    figure, panels = canvas(_WIDTH, height, columns, left)
+    for axes in panels:
+        axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
+        box = axes.get_position()  # a label with no place of its own measures all the ticks
+        axes.xaxis.set_label_coords(0.5, -0.28 / (box.height * height))
+        axes.yaxis.set_label_coords(-0.45 / (box.width * _WIDTH), 0.5)
+    return figure, panels
 
 
 def encode(figure: Figure, suffix: str) -> bytes:
@@ -78,7 +90,7 @@ def _worst_case(findings: Findings) -> Figure | None:
     if results.featured is None:
         return None
     rows = sorted(tables.worst_cases(results).values(), key=lambda row: row.auc)
-    figure, (axes,) = canvas(4.6, max(2.0, 1 + 0.175 * len(rows)), left=1.3)
+    figure, (axes,) = _panel(max(2.0, 1 + 0.175 * len(rows)), left=1.3)
     places = range(len(rows))
     best = [results.row(row.score).auc for row in rows]
     worst = [row.auc for row in rows]
@@ -86,9 +98,12 @@ def _worst_case(findings: Findings) -> Figure | None:
     axes.plot(best, places, "o", color=_MEMBER, label="honest queries")
     axes.plot(worst, places, "o", color=_FORGED, label="worst case")
     axes.axvline(0.5, color="0.3", linestyle=":")
-    axes.set_yticks(places, [results.title(row.score) for row in rows])
+    for place, row in enumerate(rows):
+        at = axes.get_yaxis_transform()
+        axes.text(-0.02, place, results.title(row.score), transform=at, ha="right", va="center")
     axes.set(
         xlabel="AUC (0.5 is a coin toss)",
+        yticks=[],
         ylim=(-0.6, len(rows) + 0.7),  # with a row for the legend
         title=f"Worst case, pixel budget {results.budget(results.featured.epsilon)}",
     )
@@ -101,7 +116,7 @@ def _roc(findings: Findings) -> Figure | None:
         return None
     clean = findings.trials[0]
     names = [row.score for row in tables.attack_rows(findings.results)]
-    figure, (axes,) = canvas(4.6, 3.8)
+    figure, (axes,) = _panel()
     least = 1 / len(clean.negatives[names[0]])
     for name in names:
         axes.plot(
@@ -131,7 +146,7 @@ def _tnr_tpr(findings: Findings) -> Figure | None:
     results = findings.results
     if (trial := _featured(findings)) is None:
         return None
-    figure, (axes,) = canvas(4.6, 3.8)
+    figure, (axes,) = _panel()
     condition = trial.condition
     best_defence = [trade.defended.worst.score for trade in tables.trades(results)[:1]]
     first_pair = next(iter(results.hardened.items()), ())
@@ -155,7 +170,7 @@ def _tnr_tpr(findings: Findings) -> Figure | None:
 def _gradient_norms(findings: Findings) -> Figure | None:
     if (trial := _featured(findings)) is None or "mfd" not in trial.members:
         return None
-    figure, (axes,) = canvas(4.6, 3.2)
+    figure, (axes,) = _panel(3.2)
     groups = {
         "members": (trial.members, _MEMBER),
         "non-members": (findings.trials[0].negatives, _HONEST),
@@ -188,7 +203,7 @@ def _gradient_norms(findings: Findings) -> Figure | None:
 def _collapse(findings: Findings) -> Figure | None:
     if (trace := findings.results.collapse) is None:
         return None
-    figure, (left, right) = canvas(4.6, 3.2, 2, left=0.5)
+    figure, (left, right) = _panel(3.2, 2, left=0.5)
     left.plot(trace.step, trace.margin, ".-", color=_MEMBER)
     right.plot(trace.step, np.array(trace.log_norm) / np.log(10), ".-", color=_FORGED)
     left.set(xlabel="MFA step", title="Margin")
@@ -206,7 +221,7 @@ def _trade_off(findings: Findings) -> Figure | None:
             points.setdefault(row.condition.variant, {})[row.score] = row.auc
     if len(points) <= 2:
         return None
-    figure, (axes,) = canvas(4.6, 3.2)
+    figure, (axes,) = _panel(3.2)
     axes.plot([1 - p["loss"] for p in points.values()], [p["mfd"] for p in points.values()], "o-")
     for weight, p in points.items():
         axes.annotate(weight, (1 - p["loss"], p["mfd"]), (4, -10), textcoords="offset points")
@@ -228,23 +243,23 @@ def _examples(findings: Findings) -> Figure | None:
         "perturbation": 0.5 + change / (2 * max(np.abs(change).max(), 1)),
         "forgery": forged / 255,
     }
-    figure = Figure((8, 3 * originals.shape[1] / originals.shape[2] * 7 / len(originals) + 0.2))
-    figure.subplots_adjust(left=0.12, right=0.995, bottom=0.01, top=0.99, hspace=0.06)
-    for axes, (name, images) in zip(figure.subplots(3), rows.items(), strict=True):
-        gaps = np.pad(
-            images, ((0, 0), (0, 0), (0, max(1, images.shape[2] // 16)), (0, 0)), constant_values=1
-        )
-        strip = np.concatenate(gaps, 1)
-        axes.imshow(np.broadcast_to(strip, (*strip.shape[:2], 3)), interpolation="nearest")
-        axes.set_axis_off()
-        axes.text(-0.01, 0.5, name, transform=axes.transAxes, ha="right", va="center")
+    gap = (0, max(1, originals.shape[2] // 16))
+    tiles = np.pad(list(rows.values()), ((0, 0), (0, 0), gap, gap, (0, 0)), constant_values=1)
+    sheet = np.vstack([np.hstack(row) for row in tiles])
+    height, width, _ = sheet.shape
+    figure = Figure((6, 5.1 * height / width))
+    axes = figure.add_axes((0.15, 0, 0.85, 1))
+    axes.imshow(np.broadcast_to(sheet, (height, width, 3)), interpolation="nearest")
+    axes.set_axis_off()
+    for place, name in enumerate(rows):
+        axes.text(-0.01, (2.5 - place) / 3, name, transform=axes.transAxes, ha="right", va="center")
     return figure
 
 
 def _tsne(findings: Findings) -> Figure | None:
     if not (embedding := findings.pictures.embedding):
         return None
-    figure, (axes,) = canvas(4.6, 3.8, left=0.2)
+    figure, (axes,) = _panel(left=0.2)
     for (name, points), colour in zip(embedding.items(), (_MEMBER, _HONEST, _FORGED), strict=True):
         axes.scatter(points[:, 0], points[:, 1], 6, colour, alpha=0.6, label=name, linewidths=0)
     axes.set(xticks=[], yticks=[], title="Penultimate features")
@@ -266,7 +281,7 @@ def _classes(findings: Findings) -> Figure | None:
         for rank, row in enumerate(rows, 1)
     ]
     places = range(len(rows), 0, -1)
-    figure, (axes,) = canvas(4.6, max(3.8, 1 + 0.18 * len(rows)), left=1.3)
+    figure, (axes,) = _panel(max(3.5, 1 + 0.18 * len(rows)), left=1.3)
     axes.hlines(places, *zip(*(row.auc_ci for row in rows), strict=True), color="0.7")
     axes.plot([row.auc for row in rows], places, "o", color=_MEMBER)
     axes.axvline(0.5, color="0.3", linestyle=":")

@@ -26,6 +26,7 @@ class Standing(NamedTuple):
     """How one score does on honest queries and under forgery. TPRs are at 1% FPR."""
 
     honest: Row
+    featured: Row
     worst: WorstCase
 
     @property
@@ -44,16 +45,22 @@ class Trade(NamedTuple):
         return self.defended.worst.auc - self.plain.worst.auc
 
     @property
-    def tpr_change(self) -> float | None:
+    def cost(self) -> float | None:
+        """The honest TPR that is lost."""
         if self.defended.honest_tpr is None or self.plain.honest_tpr is None:
             return None
-        return self.defended.honest_tpr - self.plain.honest_tpr
+        return self.plain.honest_tpr - self.defended.honest_tpr
 
 
 def trades(results: Results) -> list[Trade]:
     """From the best worst case down. One that hardens no single attack replaces the headline."""
+    if (featured := results.featured) is None:
+        return []
     standings = {
-        name: Standing(results.row(name), worst) for name, worst in worst_cases(results).items()
+        name: Standing(
+            results.row(name), results.row(name, featured.against, featured.epsilon), worst
+        )
+        for name, worst in worst_cases(results).items()
     }
     hardens = {form: attack for attack, form in results.hardened.items()}
     found = [
