@@ -149,6 +149,11 @@ def test_the_first_screen_is_for_a_manager_and_credits_no_defence(capsys):
     assert {link.removeprefix("#") for link in page.links} == set(page.ids)
 
 
+def test_a_forger_need_have_no_row_for_a_detector():
+    rows = [*results_with().metrics, row("nose", "clean", 0.61)]
+    assert "nose detector 0.61" in Page(results_with(metrics=rows, detectors=["nose"])).text
+
+
 def test_a_given_model_s_title_is_no_folder_s_name():
     given = SETTING | {"data": "members", "given_target": True}
     assert overview.title(results_with(setting=given)) == "Membership audit of cnn"

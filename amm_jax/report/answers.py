@@ -110,5 +110,5 @@ def defence(results: Results) -> Answer:
         )
     text += " This is evidence against the forgers that were run, and no proof."
     if all(row.against != SCORE_AWARE.name for row in results.metrics):
-        text += " None of them aimed at the defences."
+        text += " The strongest, which aims at the scores themselves, was not among them."
     return Answer(_DEFENCE, verdict, text)
