@@ -7,13 +7,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
+from amm_jax.models.backend import on_cpu
+
 # These releases remove an optimization barrier before they fuse.
 _DROPS_BARRIERS = jax.__version_info__ < (0, 11, 2)
 
 
 def kept(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """For a map with several readers: XLA's CPU back end would compute it again for each."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return x
     return _call_p.bind(x) if _DROPS_BARRIERS else lax.optimization_barrier(x)
 

@@ -20,6 +20,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from amm_jax.models.axis import Axis
+from amm_jax.models.backend import on_cpu
 from amm_jax.models.barrier import kept
 from amm_jax.models.depthwise import depthwise
 from amm_jax.models.sparse import Sparse
@@ -49,7 +50,7 @@ class Convolution:
     def choose(cls, rows: Axis, columns: Axis, channels: int, groups: int = 1) -> "Convolution":
         """The fastest method for any geometry. `channels` counts the inputs of all the groups."""
         method: Method = "patches"
-        if jax.default_backend() != "cpu":
+        if not on_cpu():
             method = "native"
         elif rows.trimmed.kernel * columns.trimmed.kernel > _MAX_TAPS:
             method = "patches" if groups == 1 else "native"
@@ -122,7 +123,7 @@ relu.defjvps(lambda tangent, y, _: jnp.where(y > 0, kept(tangent), 0))
 
 def max_pool(x: Float[Array, "h w b c"]) -> Float[Array, "oh ow b c"]:
     """3x3 windows at stride 2, padded by 1."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         padding = ((1, 1), (1, 1), (0, 0), (0, 0))
         return lax.reduce_window(x, -jnp.inf, lax.max, (3, 3, 1, 1), (2, 2, 1, 1), padding)
     return window_max(x, *(Axis(size, 3, 2, 1, 1) for size in x.shape[:2]))

@@ -6,7 +6,13 @@ from typing import Any
 
 from amm_jax.errors import InputError
 
-_EXTRAS = {"torch": "torch", "timm": "torch", "transformers": "torch", "onnxruntime": "onnx"}
+_EXTRAS = {
+    "torch": "torch",
+    "timm": "torch",
+    "transformers": "torch",
+    "onnxruntime": "onnx",
+    "jax_privacy": "dp",
+}
 
 
 def _import_torchvision() -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pydantic
 from etils import epath
 
+from amm_jax import storage
 from amm_jax.errors import InputError
 from amm_jax.models import onnx_files, tensors
 from amm_jax.models.description import Description, Library, Normalisation
@@ -136,17 +137,20 @@ def _download(name: str, *files: str) -> epath.Path:
 
 
 def _settings(path: epath.Path) -> Settings:
-    if not path.exists():
+    content = storage.read(path)
+    if content is None:
         return Settings()
     try:
-        found = json.loads(path.read_bytes())
+        found = json.loads(content)
         return Settings.model_validate({**(found.get("pretrained_cfg") or {}), **found})
     except (ValueError, AttributeError, TypeError) as error:
         raise InputError(f"{path} is no JSON object that describes a model: {error}") from error
 
 
 def _local(name: str) -> epath.Path:
-    return epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
+    if storage.is_remote(name):
+        return storage.absolute(name)
+    return epath.Path(os.path.abspath(os.path.expanduser(name)))
 
 
 def names_files(name: str) -> bool:
@@ -158,13 +162,18 @@ def find(source: str | os.PathLike[str]) -> Source:
     """A file, a folder that holds a model, or a Hugging Face name."""
     name = os.fspath(source)
     path = _local(name)
-    if not path.exists():
+    if not storage.exists(path):
         if path.suffix.lower() in _FILE_SUFFIXES or not _HUB_NAME.fullmatch(name):
             raise InputError(f"There is no model at {path}.")
         found = Source(name, None, _settings(_download(name, "config.json")))
         if found.library is None:
             raise InputError(f"{name} is a model of neither timm nor transformers.")
         return found
+    with storage.reading(path):
+        return _in_files(name, path)
+
+
+def _in_files(name: str, path: epath.Path) -> Source:
     if path.is_dir():
         steps = sorted(p for p in path.glob("step-*") if "tmp" not in p.name)
         path = steps[-1] if steps else path

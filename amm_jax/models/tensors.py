@@ -9,6 +9,7 @@ import safetensors.numpy
 from etils import epath
 from jaxtyping import PyTree
 
+from amm_jax import storage
 from amm_jax.digest import digest
 from amm_jax.errors import InputError
 
@@ -88,12 +89,15 @@ def encode(tensors: Tensors) -> bytes:
 
 
 def read(path: epath.Path) -> Tensors:
+    content = storage.read(path)
+    if content is None:
+        raise InputError(f"Cannot read {path} as safetensors: there is no such file.")
     try:
         return {
             name: np.frombuffer(
                 item["data"], jax.numpy.dtype((_FLOATS | _OTHERS)[item["dtype"]])
             ).reshape(item["shape"])
-            for name, item in safetensors.deserialize(path.read_bytes())
+            for name, item in safetensors.deserialize(content)
         }
-    except (OSError, KeyError, safetensors.SafetensorError) as error:
+    except (KeyError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read {path} as safetensors: {error}") from error

@@ -24,6 +24,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from amm_jax.models.backend import on_cpu
 from amm_jax.models.graph import Graph, Node, Value, evaluate, trace
 from amm_jax.models.interpreter import run, with_tuned_bodies
 from amm_jax.models.layout import ROWS, Laid
@@ -41,7 +42,7 @@ def tuned(function: Function, ready: Ready | None = None) -> Function:
     may depend on each other, as they do through batch statistics. Its `remat` is ignored, and
     saves no memory. On other back ends the function is returned as it is.
     """
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return function
 
     def call(weights: PyTree, *arguments: PyTree) -> PyTree:
@@ -58,7 +59,7 @@ def tuned(function: Function, ready: Ready | None = None) -> Function:
 
 def prepare(function: Function, weights: PyTree, *arguments: PyTree) -> Ready:
     """The convolutions' weights, folded and transformed. Only the arguments' shapes matter."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return {}
     once, _, _ = _split(function, weights, arguments)
     known = _from_weights(once, weights, {})
