@@ -16,6 +16,8 @@ from amm_jax.models.conv import kept
 from amm_jax.models.tuning import apply_training_tuned
 from amm_jax.views import flip_and_shift, to_unit
 
+PADDING = -1  # the position, and the label, of a place in a batch that holds no record
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -45,6 +47,23 @@ class Recipe:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Softening:
+    """Of the labels, so that a model fits its members less closely."""
+
+    label_smoothing: float = 0.0  # the share of a label that is spread over all classes
+    mixup: float = 0.0  # the alpha of Zhang et al. 2018; an image's partner is its neighbour
+
+    def losses(
+        self, logits: Float[Array, "b classes"], labels: Int[Array, " b"]
+    ) -> Float[Array, " b"]:
+        plain = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        if not self.label_smoothing:
+            return plain
+        uniform = -jax.nn.log_softmax(logits).mean(1)
+        return (1 - self.label_smoothing) * plain + self.label_smoothing * uniform
+
+
 class State(NamedTuple):
     variables: Variables
     optimizer: PyTree
@@ -61,6 +80,11 @@ class Trainer:
     steps_per_epoch: int
     frozen: frozenset[str] = frozenset()  # the full names of the variables that stay as they are
     step_count: int | None = None  # in place of the recipe's whole epochs
+    softening: Softening = Softening()
+
+    @property
+    def batch_width(self) -> int:
+        return self.recipe.batch_size
 
     @property
     def steps(self) -> int:
@@ -99,6 +123,40 @@ class Trainer:
         ]
         return np.concatenate(epochs)[offset : offset + count].astype(np.int32)
 
+    def loss(
+        self,
+        params: PyTree,
+        variables: Variables,
+        key: PRNGKeyArray,
+        images: Float[Array, "b h w c"],
+        labels: Int[Array, " b"],
+    ) -> tuple[Float[Array, ""], Variables]:
+        """The mean, and the new state of the variables that are no parameters."""
+        if self.softening.mixup:
+            mixing_key, key = jax.random.split(key)
+            share = jax.random.beta(mixing_key, self.softening.mixup, self.softening.mixup)
+            images = kept(share * images + (1 - share) * jnp.roll(images, 1, 0))
+        logits, changed = apply_training_tuned(
+            self.architecture, self._with_trained(variables, params), images, key, self.frozen
+        )
+        logits = logits.astype(jnp.float32)
+        losses = self.softening.losses(logits, labels)
+        if self.softening.mixup:
+            partners = self.softening.losses(logits, jnp.roll(labels, 1))
+            losses = share * losses + (1 - share) * partners
+        return losses.mean(), changed
+
+    def gradients(
+        self,
+        variables: Variables,
+        key: PRNGKeyArray,
+        images: Float[Array, "b h w c"],
+        labels: Int[Array, " b"],
+    ) -> tuple[tuple[Float[Array, ""], Variables], PyTree]:
+        """What `loss` gives, and its gradient."""
+        params = self.trained(variables)
+        return jax.value_and_grad(self.loss, has_aux=True)(params, variables, key, images, labels)
+
     def step(
         self,
         state: State,
@@ -110,17 +168,8 @@ class Trainer:
         x = kept(
             to_unit(flip_and_shift(view_key, kept(images), self.recipe.flip, self.recipe.shift))
         )
-
-        def loss(params: PyTree) -> tuple[Array, Variables]:
-            variables = self._with_trained(state.variables, params)
-            logits, changed = apply_training_tuned(
-                self.architecture, variables, x, dropout_key, self.frozen
-            )
-            logits = logits.astype(jnp.float32)
-            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), changed
-
         params = self.trained(state.variables)
-        (value, changed), gradients = jax.value_and_grad(loss, has_aux=True)(params)
+        (value, changed), gradients = self.gradients(state.variables, dropout_key, x, labels)
         transformation = optax.with_extra_args_support(self.recipe.transformation(self.steps))
         updates, optimizer = transformation.update(gradients, state.optimizer, params, value=value)
         variables = tensors.overlay(
@@ -144,6 +193,8 @@ class Trainer:
 
         def body(i: Array, state: State) -> State:
             rows = batches[i]
-            return self.step(state, jax.random.fold_in(key, start + i), images[rows], labels[rows])
+            own = jnp.where(rows == PADDING, PADDING, labels[rows])
+            return self.step(state, jax.random.fold_in(key, start + i), images[rows], own)
 
-        return jax.lax.fori_loop(0, count, body, state)
+        with jax.default_matmul_precision("highest"):  # accelerators default to less than float32
+            return jax.lax.fori_loop(0, count, body, state)

@@ -11,6 +11,7 @@ from typing import Any, get_args
 import pydantic
 import tomli_w
 
+from amm_jax import storage
 from amm_jax.config.schema import Config
 from amm_jax.config.section import Section
 from amm_jax.errors import InputError, require_utf_8
@@ -32,6 +33,8 @@ def presets(folder: Path = PRESETS) -> list[str]:
 
 def read_toml(source: str | os.PathLike[str], folder: Path = PRESETS) -> tuple[Table, Path]:
     """A file, or a preset from `folder`; and the folder that its relative paths start from."""
+    if storage.is_remote(source):
+        raise InputError(f"{source}: a config is read from a disk. Copy it here.")
     path = Path(source).expanduser()
     is_preset = not path.is_file() and os.fspath(source) in presets(folder)
     path = folder / f"{path}.toml" if is_preset else path
@@ -184,7 +187,9 @@ def _explain(problem: Any) -> str:
         section = key.rpartition(".")[0]
         beside = [k for k in known if k.rpartition(".")[0] == section]
         return f"{key} is no setting. " + (
-            f"Did you mean {' or '.join(close)}?" if close else f"Choose from {', '.join(beside)}."
+            f"Did you mean {' or '.join(sorted(close))}?"
+            if close
+            else f"Choose from {', '.join(beside)}."
         )
     if problem["type"] == "missing":
         return "Give data.source, or else data.members and data.non_members."

@@ -27,6 +27,7 @@ class Split:
     repeats: Index  # set aside: their pixels are those of another record
     notes: tuple[str, ...] = ()
     surplus: int = 0  # the last so many members are in every shadow, and so cannot be scored
+    canaries: Index = dataclasses.field(default_factory=lambda: np.zeros(0, int))
 
     def _rng(self, *purpose: object) -> np.random.Generator:
         return np.random.default_rng(seed_from(self.seed, *purpose))
@@ -43,6 +44,19 @@ class Split:
         """Shadows 2j and 2j + 1 share the pool between them, so each record is IN for half."""
         half = np.array_split(self._rng("pair", k // 2).permutation(self.pool), 2)[k % 2]
         return np.concatenate([half, self.members[len(self.scorable_members) :]])
+
+    def expected_size(self, rows: Index) -> int:
+        """Of a training set of `rows` and canaries. It does not depend on the coins."""
+        return len(rows) + len(self.canaries) // 2
+
+    def planted(self, *model: object) -> Index:
+        """The canaries that a model trains on: each by a fair coin of its own."""
+        return self.canaries[self._rng("coins", *model).random(len(self.canaries)) < 0.5]
+
+    def planted_in_shadow(self, k: int) -> Index:
+        """Shadows 2j and 2j + 1 share the canaries too."""
+        first = self.planted("pair", k // 2)
+        return np.setdiff1d(self.canaries, first) if k % 2 else first
 
     def forger_shadow(self, k: int, never_forged: Index) -> Index:
         """A forger's own training set, of the target's size: spare records first."""
@@ -85,8 +99,9 @@ def make_split(
     train_size: int | None,
     population: int | None,
     with_shadows: bool = False,
+    canaries: int = 0,
 ) -> Split:
-    """Given membership is kept, and the population then comes out of the non-members."""
+    """Given membership is kept. The population and canaries then come out of the non-members."""
     repeated = _repeats(data)
     rows = np.random.default_rng(seed_from(seed, "split")).permutation(np.flatnonzero(~repeated))
     outside = rows if data.is_member is None else rows[~data.is_member[rows]]
@@ -96,6 +111,13 @@ def make_split(
         outside[len(outside) - population :],
         outside[: max(0, len(outside) - population)],
     )
+    rest, set_aside = np.split(rest, [max(0, len(rest) - canaries)])
+    if canaries and len(rest) < max(2 * (train_size or 0), _MIN_SIDE):
+        raise InputError(
+            f"privacy.canaries = {canaries} needs as many records that serve for nothing else, "
+            f"and there are {max(0, len(rest) + len(set_aside) - 2 * (train_size or 0))}. Lower "
+            "it, data.population or data.train_size."
+        )
     if data.is_member is None:
         size = len(rest) // 2 if train_size is None else train_size
         if 2 * size + population > len(rows):
@@ -123,5 +145,21 @@ def make_split(
     notes: tuple[str, ...] = ()
     if data.is_member is not None and population:
         notes = (f"{population} of the non-members serve as the population and are not scored.",)
-    split = Split(seed, members, non_members, reference, spare, np.flatnonzero(repeated), notes)
+    repeats = np.flatnonzero(repeated)
+    split = Split(seed, members, non_members, reference, spare, repeats, notes, canaries=set_aside)
     return _balanced(split) if with_shadows else split
+
+
+def with_canaries_mislabelled(data: Dataset, split: Split) -> Dataset:
+    """Each gets one of the other labels in the data, whether or not any model trains on it."""
+    if not len(split.canaries):
+        return data
+    present = np.unique(data.labels)
+    if len(present) < 2:
+        raise InputError("privacy.canaries are mislabelled records, so they need two classes.")
+    rng = np.random.default_rng(seed_from(split.seed, "wrong labels"))
+    moves = rng.integers(1, len(present), len(split.canaries))
+    labels = data.labels.copy()
+    places = np.searchsorted(present, labels[split.canaries])
+    labels[split.canaries] = present[(places + moves) % len(present)]
+    return dataclasses.replace(data, labels=labels)

@@ -12,14 +12,26 @@ from amm_jax.progress import Progress
 from amm_jax.report.findings import Findings, Pictures, Trial
 from amm_jax.results import Results
 from amm_jax.runtime.folder import AUDIT_FILES, CONFIG, Location, RunFolder
-from amm_jax.runtime.job import claimed
+from amm_jax.runtime.job import begin, claimed
 from amm_jax.runtime.runner import Runner
+from amm_jax.scores.combined import COMBINED
 from amm_jax.scores.robust import ROBUST
 from amm_jax.scores.score import Examples, Fitted, needs_of
-from amm_jax.stages import calibrate, checks, describe, evaluate, forge, publish, references, stored
+from amm_jax.stages import (
+    calibrate,
+    canaries,
+    checks,
+    describe,
+    evaluate,
+    forge,
+    publish,
+    references,
+    stored,
+)
 from amm_jax.stages.diagnose import Diagnosis, diagnose
 from amm_jax.stages.load import Inputs, load
 from amm_jax.stages.measure import honest_examples, measure
+from amm_jax.stages.own_training import OwnTraining
 from amm_jax.stages.plan import Means, Plan, make_plan
 from amm_jax.stages.queries import Sample
 from amm_jax.stages.screen import Examiner, Screen
@@ -35,8 +47,9 @@ def audit(config: Config, code: UserCode, folder: RunFolder, progress: Progress)
     augmentation = references.augmentation(config, inputs)
     plan = make_plan(config, code, Means.of(inputs, augmentation))
     training = Training(config, code, inputs, folder, progress)
-    inputs = training.examined(orders(inputs, plan))
-    plan = make_plan(config, code, Means.of(inputs, augmentation))
+    if isinstance(inputs.making, OwnTraining):  # the plan may have counted on gradients
+        inputs = training.examined(inputs.making, orders(inputs, plan))
+        plan = make_plan(config, code, Means.of(inputs, augmentation))
     models = training.ensemble(orders(inputs, plan))
     runner = Runner(folder, progress, inputs.data.input_shape, models.target, config.run.batch_size)
     maker = references.Maker(config, folder, runner, inputs.data, inputs.split, augmentation)
@@ -128,6 +141,11 @@ class _Steps:
             plan.scores, again, self.sample, [forged._replace(measured=measured)]
         )
 
+    def privacy(self, plan: Plan, examples: Examples) -> canaries.Assessed:
+        (attack,) = (score for score in plan.scores if score.name == COMBINED)
+        found = canaries.scores(self.runner, self.inputs, self.models, attack, examples)
+        return canaries.assess(self.config, self.inputs, self.training.promise, found)
+
     def store(self, for_claims: stored.ForClaims, trials: list[Trial]) -> None:
         header = stored.header(self.config, self.code, self.inputs, self.models)
         stored.write(self.folder, header, self.inputs.data, self.models, for_claims, trials)
@@ -144,6 +162,7 @@ class _Steps:
     ) -> Results:
         config, data = self.config, self.inputs.data
         records = describe.records_of(data, self.sample, trials[0])
+        assessed = self.privacy(plan, examples)
         results = describe.results(
             plan.scores,
             records,
@@ -152,14 +171,17 @@ class _Steps:
             config.report.fail_above,
             finished=plan.whole,
             forgers={forger.name: forger.description for forger in plan.forgers},
-            setting=describe.setting(config, self.inputs, plan, self.models, self.sample),
+            setting=describe.setting(
+                config, self.inputs, plan, self.models, self.sample, self.training.mitigations
+            ),
             models=checked.models,
             calibration=describe.calibration(
                 plan.scores, examples.fitted, plan.calibrates, trials, config.defence.false_alarms
             ),
-            warnings=checked.warnings,
-            notes=checked.notes,
-            left_out=plan.left_out,
+            privacy=assessed.privacy,
+            warnings=checked.warnings + assessed.warnings,
+            notes=checked.notes + assessed.notes,
+            left_out=plan.left_out + assessed.left_out,
             **diagnosis._asdict(),
         )
         with self.runner.progress.task("Writing the report", 1):
@@ -189,5 +211,7 @@ def run_audit(
     """
     settings = load_config(config)
     code = UserCode(target, architecture, optimizer, attacks or {}, forgers or {}, detectors or {})
+    log = Progress(progress)
+    begin(log)
     with claimed(out, AUDIT_FILES) as folder:
-        return audit(settings, code, folder, Progress(progress)).as_dict()
+        return audit(settings, code, folder, log).as_dict()

@@ -19,7 +19,7 @@ from amm_jax.report import sweep_tables
 from amm_jax.report.sweep_tables import Cell
 from amm_jax.report.text_files import to_csv, to_json
 from amm_jax.runtime.folder import AUDIT_FILES, SWEEP_FILES, Location, RunFolder
-from amm_jax.runtime.job import can_go_on_after, claimed
+from amm_jax.runtime.job import begin, can_go_on_after, claimed
 from amm_jax.stages.user_code import UserCode
 
 MAX_CELLS = 10_000
@@ -115,6 +115,7 @@ def run_sweep(
         raise InputError(next(iter(failed.values())))
 
     log = Progress(progress)
+    begin(log)
     cells = []
     with claimed(out, SWEEP_FILES) as folder:
         for i, (name, config) in enumerate(configs.items(), 1):

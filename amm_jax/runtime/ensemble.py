@@ -1,14 +1,17 @@
 """Shares the training of an ensemble between the hosts, and finds what is trained already."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from amm_jax.errors import RunError
+from amm_jax import waiting
+from amm_jax.digest import digest
+from amm_jax.errors import InputError, RunError
 from amm_jax.progress import Progress
-from amm_jax.runtime import devices
+from amm_jax.runtime import hosts
 from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.train import Job, train
 
@@ -24,6 +27,32 @@ class Wanted(NamedTuple):
         found = self.checkpoints.latest(self.steps)
         return None if found is None else found[1]
 
+    def wait(self, earlier: Collection[str], seconds: float) -> None:
+        """For a last checkpoint that is none of the `earlier`. Each new one renews the deadline."""
+        seen = set(earlier)
+        reached = 0
+
+        def has_advanced() -> bool:
+            nonlocal reached
+            new = {n: step for n, step in self.checkpoints.committed().items() if n not in seen}
+            seen.update(new)
+            reached = max([reached, *new.values()])
+            return bool(new)
+
+        while reached < self.steps:
+            if not waiting.until(has_advanced, seconds):
+                raise hosts.gave_up(f"new checkpoint in {self.checkpoints.path}", seconds)
+
+
+def _missing(wanted: Sequence[Wanted], contents: Sequence[str | None]) -> list[int]:
+    """The places of those that any host lacks."""
+    if len(set(hosts.gather_text(digest([one.checkpoints.path.name for one in wanted])))) > 1:
+        raise InputError(
+            "The hosts would train different models. Give all the same settings, data and code, "
+            "and the same versions of amm-jax and JAX."
+        )
+    return np.flatnonzero(~hosts.agree([content is not None for content in contents])).tolist()
+
 
 def obtain(
     wanted: Sequence[Wanted],
@@ -36,22 +65,26 @@ def obtain(
 
     Every host calls `make_jobs` with the places of all that are missing, and runs its share.
     """
-    host, hosts = devices.place()
     contents = [one.finished() for one in wanted]
-    missing = np.flatnonzero(~devices.agree([content is not None for content in contents])).tolist()
+    missing = _missing(wanted, contents)
+    awaited = missing if jax.process_count() > 1 else []
+    earlier = [wanted[i].checkpoints.committed() for i in awaited]
+    hosts.agree(True)
+    began = time.monotonic()
     if missing:
-        jobs = make_jobs(missing)[host::hosts]
-        steps = sum(wanted[i].steps for i in missing[host::hosts])
+        jobs = hosts.share(make_jobs(missing))
+        steps = sum(wanted[i].steps for i in hosts.share(missing))
         with progress.task(f"Training {len(missing)} of {len(wanted)} {what}", steps) as advance:
             train([job for job in jobs if isinstance(job, Job)], checkpoint_seconds, advance)
             for call in (job for job in jobs if not isinstance(job, Job)):
                 call()
                 advance(1)
-    for i in missing:
-        # A collective could time out while another host trains, so hosts meet through the folder.
-        while hosts > 1 and not wanted[i].checkpoints.reached(wanted[i].steps):
-            time.sleep(0.5)
-    devices.agree(True)
+    # A collective could time out while another host trains, so hosts meet through the folder.
+    # `train.function` saves nothing on the way, so another host gets as long again as this took.
+    seconds = waiting.patience() + checkpoint_seconds + time.monotonic() - began
+    for i, known in zip(awaited, earlier, strict=True):
+        wanted[i].wait(known, seconds)
+    hosts.agree(True)
     for i in missing:
         contents[i] = wanted[i].finished()
         if contents[i] is None:

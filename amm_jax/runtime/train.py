@@ -4,17 +4,19 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jaxtyping import Int, PyTree, UInt8
 
 from amm_jax.errors import RunError
+from amm_jax.models import tensors
 from amm_jax.models.architecture import Variables
 from amm_jax.runtime import devices
-from amm_jax.training import State, Trainer
+from amm_jax.runtime.checkpoints import Checkpoints
+from amm_jax.training import PADDING, State, Trainer
 
 _STEPS_PER_CALL = 256
 _SECONDS_PER_CALL = 10.0  # a call allocates its working memory afresh
@@ -37,6 +39,26 @@ class Job:
     resume: Callable[[State], tuple[int, State] | None]  # given a state of the right structure
     save: Callable[[int, State], None]
     start: Variables | None = None  # in place of weights drawn from the seed
+
+
+def kept_in(
+    checkpoints: Checkpoints,
+    steps: int,
+    description: dict[str, Any],
+    unstored: Collection[str] = (),
+) -> tuple[Callable[[State], tuple[int, State] | None], Callable[[int, State], None]]:
+    """A job's `resume` and `save`. The last checkpoint holds the variables alone."""
+
+    def resume(first: State) -> tuple[int, State] | None:
+        found = checkpoints.latest(below=steps)
+        return found and (found[0], tensors.unflatten(first, tensors.flatten(first) | found[2]))
+
+    def save(step: int, state: State) -> None:
+        trained = tensors.without(state.variables, unstored)
+        kept = trained if step == steps else state._replace(variables=trained)
+        checkpoints.save(step, tensors.flatten(kept), description)
+
+    return resume, save
 
 
 _init = jax.jit(Trainer.init, static_argnums=0, compiler_options=devices.QUICK_COMPILE)
@@ -66,8 +88,9 @@ def _unstack(state: State, slot: int) -> State:
 
 
 def _train_round(
-    jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int], None]
+    jobs: Sequence[Job], records: int, checkpoint_seconds: float, advance: Callable[[int], None]
 ) -> None:
+    """No job has more than `records`."""
     trainer, local = jobs[0].trainer, jax.local_device_count()
     run, place = _pmapped(trainer)
     fresh = jax.device_get([_first_state(job) for job in jobs])
@@ -84,13 +107,13 @@ def _train_round(
         pairs = zip(slots, rows, strict=True)
         return place(_stack([(job.images[r], job.labels[r].astype(np.int32)) for job, r in pairs]))
 
-    batch, image_bytes = trainer.recipe.batch_size, int(np.prod(trainer.input_shape))
-    resident = trainer.steps_per_epoch * batch * image_bytes <= devices.data_allowance()
+    batch, image_bytes = trainer.batch_width, int(np.prod(trainer.input_shape))
+    resident = records * image_bytes <= devices.data_allowance()
     capacity = (
         _STEPS_PER_CALL if resident else int(np.clip(_STREAM_BYTES // (batch * image_bytes), 1, 32))
     )
     if resident:
-        data = load([np.arange(trainer.steps_per_epoch * batch) % len(job.labels) for job in slots])
+        data = load([np.arange(records) % len(job.labels) for job in slots])
 
     saved_at = time.monotonic()
     stride = 1  # the first call shows how many steps suit
@@ -107,9 +130,8 @@ def _train_round(
         )
         if not resident:
             data = load(list(batches.reshape(local, -1)))
-            batches = np.broadcast_to(
-                np.arange(capacity * batch, dtype=np.int32).reshape(capacity, batch), batches.shape
-            )
+            places = np.arange(capacity * batch, dtype=np.int32).reshape(capacity, batch)
+            batches = np.where(batches == PADDING, batches, places)
         state = run(state, seeds, done, counts, batches, *data)
         losses, done = np.asarray(state.loss), done + counts
         advance(int(counts.sum()))
@@ -137,7 +159,9 @@ def _save(job: Job, step: int, state: State) -> None:
 def train(jobs: Sequence[Job], checkpoint_seconds: float, advance: Callable[[int], None]) -> None:
     """Trains each job to its end, saving on the way. `advance` counts the steps."""
     local = jax.local_device_count()
-    for _, run in itertools.groupby(jobs, lambda job: job.trainer):
+    for trainer, run in itertools.groupby(jobs, lambda job: job.trainer):
         alike = list(run)
+        epoch = trainer.steps_per_epoch * trainer.recipe.batch_size
+        records = max(epoch, *(len(job.labels) for job in alike))
         for start in range(0, len(alike), local):
-            _train_round(alike[start : start + local], checkpoint_seconds, advance)
+            _train_round(alike[start : start + local], records, checkpoint_seconds, advance)

@@ -11,7 +11,7 @@ import amm_jax
 from amm_jax.config import Config
 from amm_jax.data.dataset import Dataset
 from amm_jax.report.findings import Records, Trial
-from amm_jax.results import Calibration, Flagged, Mfd, Results, Setting
+from amm_jax.results import Calibration, Flagged, Mfd, Mitigations, Results, Setting
 from amm_jax.runtime.folder import FORMAT
 from amm_jax.runtime.job import hardware
 from amm_jax.scores import attacks, detectors
@@ -44,7 +44,12 @@ def records_of(data: Dataset, sample: Sample, honest: Trial) -> Records:
 
 
 def setting(
-    config: Config, inputs: Inputs, plan: Plan, models: Ensemble, sample: Sample
+    config: Config,
+    inputs: Inputs,
+    plan: Plan,
+    models: Ensemble,
+    sample: Sample,
+    mitigations: Mitigations | None,
 ) -> Setting:
     return Setting(
         data=short_name(config.data.source or config.data.members or ""),
@@ -55,6 +60,7 @@ def setting(
         digest=models.target.content or models.target.digest,
         date=datetime.datetime.now(datetime.UTC).date().isoformat(),
         given_target=inputs.target is not None,
+        mitigations=mitigations,
         members=len(inputs.split.members),
         population=len(sample.population),
         scored=(len(sample.members), len(sample.non_members)),

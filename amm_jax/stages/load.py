@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import UInt8
 
+from amm_jax import storage
 from amm_jax.config import Config
 from amm_jax.config.schema import Data
 from amm_jax.data import labels, sources
 from amm_jax.data.dataset import Dataset
 from amm_jax.data.names import composed, places, valid
 from amm_jax.data.pixels import INTERPOLATIONS, Format
-from amm_jax.data.split import Split, make_split
+from amm_jax.data.split import Split, make_split, with_canaries_mislabelled
 from amm_jax.errors import InputError
 from amm_jax.models import loading
 from amm_jax.models.description import Description
@@ -24,6 +25,7 @@ from amm_jax.models.sources import Settings
 from amm_jax.progress import Progress
 from amm_jax.runtime.folder import RunFolder
 from amm_jax.signals import Predict
+from amm_jax.stages import private_training
 from amm_jax.stages.making import Making, plan_making
 from amm_jax.stages.own_training import OwnTraining
 from amm_jax.stages.target import TargetFiles, described_input
@@ -43,13 +45,16 @@ class Inputs(NamedTuple):
     model_name: str | None
     making: Making | OwnTraining | None = None  # of the models that are to be trained
     shadows_have_gradients: bool = True
+    delta: float = 0.0  # of differential privacy
+    secret: str = ""  # the defender's
 
 
 def _class_names(setting: list[str] | str | None) -> list[str] | str | None:
     if not isinstance(setting, str) or setting == labels.NUMBERS:
         return setting
     try:
-        lines = Path(setting).read_text(encoding="utf-8-sig").splitlines()
+        with storage.on_disk(setting) as file:
+            lines = file.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(
             'data.classes is a list of names, "numbers", or a UTF-8 file with a name on each '
@@ -67,7 +72,7 @@ def read_data(settings: Data, reading: Format, folder: RunFolder | None = None) 
         return sources.load_sides(str(settings.members), str(settings.non_members), reading, cache)
 
 
-def _reading(settings: Data, described: Description) -> Format:
+def reading_of(settings: Data, described: Description) -> Format:
     """As the model's files describe its input, but for what the config sets."""
     size = settings.size or described.size
     reading = Format(
@@ -111,6 +116,8 @@ def making_of(
 
 def _model_name(config: Config, files: TargetFiles | None, making: object) -> str | None:
     settings = making.settings if isinstance(making, Making) else Settings()
+    if files is None and isinstance(making, Making) and making.built_in:
+        return making.built_in
     of_target = files and (files.description.architecture or files.source.settings.model_type)
     return config.model.name or of_target or settings.architecture or settings.init
 
@@ -118,9 +125,13 @@ def _model_name(config: Config, files: TargetFiles | None, making: object) -> st
 def load(config: Config, code: UserCode, folder: RunFolder, progress: Progress) -> Inputs:
     has_target = config.target is not None or code.target is not None
     shadows = config.shadow_count(has_target)
+    trains_any = shadows > 0 or not has_target
+    is_private = config.privacy.epsilon is not None
+    if is_private:
+        private_training.check_settings(config, trains_any)
     files = TargetFiles.of(config, code)
     described = described_input(config, code, files)
-    reading = _reading(config.data, described)
+    reading = reading_of(config.data, described)
     target = code.target
     if files is not None and not files.needs_data:
         known = reading.size and reading.channels and (*reading.size, reading.channels)
@@ -147,12 +158,16 @@ def load(config: Config, code: UserCode, folder: RunFolder, progress: Progress) 
     if names is None and len(described.classes or ()) == outputs:
         names = _described_classes(data, described)
     data = labels.resolve(data, names, outputs)
-    split = make_split(
-        data, config.seed, config.data.train_size, config.data.population, shadows > 0
-    )
+    sizes = (config.data.train_size, config.data.population)
+    canaries = 0 if has_target else config.privacy.canaries
+    split = make_split(data, config.seed, *sizes, shadows > 0, canaries)
+    data = with_canaries_mislabelled(data, split)
+    delta = config.privacy.delta_for(split.expected_size(split.members))
     making = None
-    if shadows or not has_target:
+    if trains_any:
         making = making_of(config, code, len(data.classes), data.input_shape, has_target)
+    if is_private and isinstance(making, Making):
+        private_training.check_architecture(making)
     return Inputs(
         data,
         reading,
@@ -162,4 +177,6 @@ def load(config: Config, code: UserCode, folder: RunFolder, progress: Progress) 
         target is None or has_gradients(target),
         _model_name(config, files, making),
         making,
+        delta=delta,
+        secret=config.defence.secret,
     )

@@ -12,7 +12,7 @@ from amm_jax.models.building import Design
 from amm_jax.models.description import Library, Normalisation
 from amm_jax.models.fine_tuning import FineTuning, frozen_names
 from amm_jax.models.model import Model, count_outputs
-from amm_jax.models.networks import NETWORKS
+from amm_jax.models.networks import NETWORKS, with_group_norm
 from amm_jax.models.sources import Settings
 from amm_jax.models.tensors import Tensors
 from amm_jax.stages.target import TargetFiles, named_design
@@ -115,6 +115,11 @@ def plan_making(
     if has_target and files is None and not isinstance(design, str | None):
         normalisation = _AS_THEY_ARE  # a module that is a target normalises its own input
 
+    if design is None and init is None and not has_target:
+        design = _DEFAULT_NETWORK
+    if config.privacy.epsilon is not None and init is None and isinstance(design, str):
+        design = with_group_norm(design)
+
     name = design if isinstance(design, str) else None
     settings = Settings(architecture=name, input_shape=shape, outputs=classes, init=init)
     if normalisation is not None:
@@ -123,9 +128,6 @@ def plan_making(
         making = _fine_tuned(design, freeze, normalisation, settings, classes, shape)
     elif design is not None:
         making = _from_scratch(design, freeze, normalisation, settings, classes, shape)
-    elif not has_target:
-        settings = settings.model_copy(update={"architecture": _DEFAULT_NETWORK})
-        making = _from_scratch(_DEFAULT_NETWORK, freeze, None, settings, classes, shape)
     else:
         raise InputError(
             "The shadows need the target's architecture. Set model.name, train.init or "

@@ -22,14 +22,14 @@ from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import RunFolder
 from amm_jax.runtime.mapping import map_arrays
 from amm_jax.runtime.runner import ModelHandle, Runner, code_digest
-from amm_jax.runtime.train import Job
+from amm_jax.runtime.train import Job, kept_in
 from amm_jax.scores import attacks
 from amm_jax.scores.detectors import FEATURES
 from amm_jax.stages.load import Inputs
 from amm_jax.stages.measure import ask
 from amm_jax.stages.queries import Queries
 from amm_jax.stages.train import Ensemble, References, stored_model
-from amm_jax.training import Recipe, State, Trainer
+from amm_jax.training import Recipe, Trainer
 from amm_jax.views import Augmentation, Moves
 
 _DEFAULT_STEPS, _MOST_EPOCHS = 1000, 25
@@ -127,14 +127,7 @@ class Maker:
         ]
 
         def job(k: int) -> Job:
-            def resume(first: State) -> tuple[int, State] | None:
-                found = at[k].latest(below=trainer.steps)
-                return found and (found[0], tensors.unflatten(first, found[2]))
-
-            def save(step: int, state: State) -> None:
-                kept = state.variables if step == trainer.steps else state
-                at[k].save(step, tensors.flatten(kept), {})
-
+            resume, save = kept_in(at[k], trainer.steps, {})
             seed = seed_from(self.config.seed, kind, k)
             images, labels = self.data.images.take(halves[k]), self.data.labels[halves[k]]
             return Job(f"{kind}-{k}", trainer, seed, images, labels, resume, save, start)

@@ -20,12 +20,14 @@ from amm_jax.models.identity import training_digest
 from amm_jax.models.sources import Settings
 from amm_jax.progress import Progress
 from amm_jax.references import Heads
+from amm_jax.results import Mitigations
 from amm_jax.runtime import ensemble
 from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import RunFolder
 from amm_jax.runtime.runner import ModelHandle, Runner
-from amm_jax.runtime.train import Job, Records
+from amm_jax.runtime.train import Job, Records, kept_in
 from amm_jax.signals import Predict
+from amm_jax.stages import private_training
 from amm_jax.stages.handles import Restorer, given_model, reader, trunk_of
 from amm_jax.stages.load import Inputs
 from amm_jax.stages.making import Making
@@ -34,7 +36,7 @@ from amm_jax.stages.plan import Plan
 from amm_jax.stages.queries import Images, Queries
 from amm_jax.stages.shared_trunk import trunk_features
 from amm_jax.stages.user_code import UserCode
-from amm_jax.training import Recipe, State, Trainer
+from amm_jax.training import Recipe, Softening, Trainer
 from amm_jax.views import Moves
 
 
@@ -44,6 +46,12 @@ class Order(NamedTuple):
     name: str
     rows: Index
     forged: Queries | None = None  # that stand in for their originals
+    canaries: Index = np.zeros(0, int)  # that it trains on too. Only `stages/canaries.py` asks
+    secret: tuple[str, ...] = ()  # that seeds it too, so that nobody else can train it again
+
+    @property
+    def all_rows(self) -> Index:
+        return np.concatenate([self.rows, self.canaries])
 
 
 class Orders(NamedTuple):
@@ -84,12 +92,22 @@ def orders(inputs: Inputs, plan: Plan) -> Orders:
     split = inputs.split
     own = range(plan.forger_shadows)
     needs_second = plan.secret is not None and len(split.spare) < len(split.members)
+
+    secret = (inputs.secret,) if inputs.secret else ()
+
+    def order(name: str, rows: Index) -> Order:
+        return Order(name, rows, canaries=split.planted(name))
+
+    def shadow(k: int) -> Order:
+        canaries = split.planted_in_shadow(k)
+        return Order(f"shadow-{k:03d}", split.shadow(k), canaries=canaries, secret=secret)
+
     return Orders(
-        [Order("target", split.members)] if inputs.target is None else [],
-        [Order(f"shadow-{k:03d}", split.shadow(k)) for k in range(inputs.shadows)],
-        [Order(f"forger-{k}", split.forger_shadow(k, split.members)) for k in own],
+        [order("target", split.members)] if inputs.target is None else [],
+        [shadow(k) for k in range(inputs.shadows)],
+        [order(f"forger-{k}", split.forger_shadow(k, split.members)) for k in own],
         [
-            Order(f"stand-in-forger-{k}", split.forger_shadow(k, split.shadow(0)))
+            order(f"stand-in-forger-{k}", split.forger_shadow(k, split.shadow(0)))
             for k in (own if needs_second else ())
         ],
     )
@@ -138,23 +156,39 @@ class Training:
         self.folder = folder
         self.progress = progress
         self.recipe = _recipe(config, code.optimizer)
+        train = config.train or Train()
+        self.softening = Softening(train.label_smoothing, train.mixup)
+        self.promise = private_training.promise(config, inputs.split, inputs.delta)
         self._identity = functools.cache(self._identify)
         self._restorer = None if inputs.making is None else Restorer(inputs.making)
         self._boxes = BlackBoxes(inputs.making) if isinstance(inputs.making, OwnTraining) else None
 
+    @property
+    def mitigations(self) -> Mitigations | None:
+        """The target's, if the recipe trains it."""
+        if self.inputs.target is not None or self._boxes is not None:
+            return None
+        return Mitigations(
+            weight_decay=0.0 if callable(self.recipe.optimizer) else self.recipe.weight_decay,
+            dp_sgd=self.promise is not None,
+            **vars(self.softening),
+        )
+
     def _identify(self, making: Making, trainer: Trainer) -> str:
         identity = training_digest(trainer, making.built_in, self.config.run.precision)
-        return (
-            identity
-            if making.fine_tuning is None
-            else digest(identity, making.settings.init_digest)
-        )
+        if making.fine_tuning is not None:
+            identity = digest(identity, making.settings.init_digest)
+        if self.softening != Softening():
+            identity = digest(identity, vars(self.softening))
+        if self.promise is not None:
+            identity = digest(identity, self.promise.as_dict())
+        return identity
 
     def _checkpoints(self, order: Order, identity: str) -> Checkpoints:
         data = self.inputs.data
         forged = order.forged and order.forged.images.digest
-        content = [data.digest(order.rows), len(data.classes), forged]
-        key = digest(identity, self.config.seed, content)
+        content = [data.digest(order.all_rows), len(data.classes), forged]
+        key = digest(identity, self.config.seed, content, *order.secret)
         return Checkpoints(self.folder, f"{order.name}-{key}", self.progress.say)
 
     def _images(self, forged: Queries | None) -> Rows:
@@ -167,16 +201,22 @@ class Training:
         return Rows([*data.images.parts, forged.images[:]], index)
 
     def _seed(self, order: Order) -> int:
-        return seed_from(self.config.seed, order.name)
+        return seed_from(self.config.seed, order.name, *order.secret)
 
     def _trainer(self, making: Making, order: Order) -> Trainer:
-        return Trainer(
+        split = self.inputs.split
+        rows = order.rows if self.promise is None else split.members
+        trainer = Trainer(
             with_precision(making.architecture, self.config.run.precision),
             self.recipe,
             making.input_shape,
-            -(-len(order.rows) // self.recipe.batch_size),
+            -(-split.expected_size(rows) // self.recipe.batch_size),
             making.frozen,
+            softening=self.softening,
         )
+        if self.promise is None:
+            return trainer
+        return private_training.made_private(trainer, self.promise, split)
 
     def _job(
         self,
@@ -188,24 +228,16 @@ class Training:
         start: Variables | None,
     ) -> Job:
         description = making.settings.model_dump(exclude_none=True)
-
-        def resume(first: State) -> tuple[int, State] | None:
-            found = checkpoints.latest(below=trainer.steps)
-            return found and (found[0], tensors.unflatten(first, tensors.flatten(first) | found[2]))
-
-        def save(step: int, state: State) -> None:
-            trained = tensors.without(state.variables, making.unstored)
-            kept = trained if step == trainer.steps else state._replace(variables=trained)
-            checkpoints.save(step, tensors.flatten(kept), description)
-
-        labels = self.inputs.data.labels[order.rows]
+        resume, save = kept_in(checkpoints, trainer.steps, description, making.unstored)
+        labels = self.inputs.data.labels[order.all_rows]
         return Job(order.name, trainer, self._seed(order), images, labels, resume, save, start)
 
     def _jobs(
         self, making: Making, wanted: Sequence[Order], at: Sequence[Checkpoints]
     ) -> list[Job]:
         fine_tuning = making.fine_tuning
-        if fine_tuning and not self.recipe.shift and fine_tuning.trains_on_features:
+        same_images = not self.recipe.shift and not self.softening.mixup
+        if fine_tuning and same_images and fine_tuning.trains_on_features:
             return self._head_jobs(making, fine_tuning, wanted, at)
         return [
             self._job(
@@ -213,7 +245,7 @@ class Training:
                 order,
                 checkpoints,
                 self._trainer(making, order),
-                self._images(order.forged).take(order.rows),
+                self._images(order.forged).take(order.all_rows),
                 None if fine_tuning is None else fine_tuning.start(self._seed(order)),
             )
             for order, checkpoints in zip(wanted, at, strict=True)
@@ -227,7 +259,7 @@ class Training:
         at: Sequence[Checkpoints],
     ) -> list[Job]:
         """Each image goes through the trunk once, and once more mirrored if there are flips."""
-        rows = np.unique(np.concatenate([order.rows for order in wanted]))
+        rows = np.unique(np.concatenate([order.all_rows for order in wanted]))
         flips = np.array([False, True] if self.recipe.flip else [False])
         moves = Moves(flips, np.zeros((len(flips), 2), np.int32))
         trunk = trunk_of(fine_tuning)
@@ -242,14 +274,14 @@ class Training:
                 architecture=HeadAlone(fine_tuning.head),
                 input_shape=(1, *features.shape[1:]),
             )
-            own = _Features(features, np.searchsorted(rows, order.rows))
+            own = _Features(features, np.searchsorted(rows, order.all_rows))
             start = tensors.without(fine_tuning.start(self._seed(order)), making.frozen)
             jobs.append(self._job(making, order, checkpoints, trainer, own, start))
         return jobs
 
     def _own_model(self, own: OwnTraining, order: Order) -> Predict:
-        images = self._images(order.forged).take(order.rows)[:]
-        return own.train(images, self.inputs.data.labels[order.rows], self._seed(order))
+        images = self._images(order.forged).take(order.all_rows)[:]
+        return own.train(images, self.inputs.data.labels[order.all_rows], self._seed(order))
 
     def _own_jobs(
         self, boxes: BlackBoxes, wanted: Sequence[Order], at: Sequence[Checkpoints]
@@ -299,13 +331,11 @@ class Training:
             for order, one, content in zip(wanted, each, contents, strict=True)
         ]
 
-    def examined(self, wanted: Orders) -> Inputs:
+    def examined(self, making: OwnTraining, wanted: Orders) -> Inputs:
         """The inputs, once a first model has shown whether `train.function` gives gradients."""
         inputs = self.inputs
-        if not isinstance(inputs.making, OwnTraining):
-            return inputs
         (first,) = self.obtain(wanted.all()[:1])
-        checkpoints = self._checkpoints(wanted.all()[0], inputs.making.digest)
+        checkpoints = self._checkpoints(wanted.all()[0], making.digest)
         own = portable.ANSWERS not in reader(checkpoints, str(first.content))()
         of_target = own if inputs.target is None else inputs.has_gradients
         return inputs._replace(has_gradients=of_target, shadows_have_gradients=own)
