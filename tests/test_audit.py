@@ -172,7 +172,7 @@ def test_divergence_is_reported_and_not_scored(tmp_path):
 def test_an_audit_in_the_l2_ball(rerun):
     results, trained = rerun(forge__norm=2, forge__epsilon=1.0)
     assert trained == [] and auc_of(results, "loss", "mfa") < 0.3
-    assert "ε = 1 (L2)" in (rerun.out / "report.html").read_text()
+    assert "pixel budget of 1 (L2)" in (rerun.out / "report.html").read_text()
     pictures = np.load(rerun.out / "findings.npz")
     changes = (pictures["pictures/forged"] / 255 - pictures["pictures/originals"] / 255).reshape(
         8, -1
@@ -232,7 +232,7 @@ def test_load_run_gives_the_models_curves_and_figures(small_run):
         fpr, tpr = run.roc("rmia", against)
         assert np.trapezoid(tpr, fpr) == pytest.approx(auc_of(small_run[1], "rmia", against))
     assert set(run.figures) == {path.stem for path in small_run[0].glob("figures/*.png")}
-    assert run.figures["tnr_tpr"]().axes[0].get_title() == "Against mfa at ε = 16/255"
+    assert run.figures["tnr_tpr"]().axes[0].get_title() == "Against mfa, pixel budget 16/255"
     assert run.results.leakage.verdict in run._repr_html_()
 
 
