@@ -167,18 +167,18 @@ def parse_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> Table:
     return parse_overrides({key.strip(): value(text.strip()) for key, text in pairs})
 
 
-def _keys(section: type[Section] = Config, prefix: str = "") -> list[str]:
+def known_keys(section: type[Section] = Config, prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
         keys.append(prefix + (field.alias or name))
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, Section):
-                keys += _keys(kind, f"{name}.")
+                keys += known_keys(kind, f"{name}.")
     return keys
 
 
 def _explain(problem: Any) -> str:
-    known = _keys()
+    known = known_keys()
     key = ".".join(map(str, problem["loc"][:2]))
     if problem["type"] == "extra_forbidden":
         close = [

@@ -9,6 +9,12 @@ from amm_jax.errors import InputError
 
 _DELTA = 1e-5
 _FEWEST_CANARIES = 20
+_OF_BUILT_IN_OPTIMIZERS = (
+    "train.learning_rate",
+    "train.momentum",
+    "train.weight_decay",
+    "train.warmup",
+)
 
 
 class Train(Section):
@@ -36,6 +42,14 @@ class Train(Section):
                 "train.function does all the training, so label smoothing and mixup belong in it"
             )
         return self
+
+    def why_unused(self, key: str) -> str | None:
+        """Of a dotted key that these settings leave without effect."""
+        if self.function is not None and key.startswith("train.") and key != "train.function":
+            return "train.function does all the training"
+        if self.optimizer not in ("sgd", "adamw") and key in _OF_BUILT_IN_OPTIMIZERS:
+            return "train.optimizer is your own"
+        return None
 
     def recipe(self) -> dict[str, Any]:
         """The settings of the optimiser and of the augmentation."""
