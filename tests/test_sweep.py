@@ -135,7 +135,7 @@ def test_each_mitigation_differs_from_none_in_its_own_settings_alone(tmp_path):
         {"train.epochs": 2},
         {"train.label_smoothing": 0.1},
         {"train.mixup": 0.4},
-        {"train.epochs": 4, "privacy.epsilon": 8},
+        {"train.epochs": 8, "privacy.epsilon": 8},
     ]
     assert (none["train.label_smoothing"], none["privacy.epsilon"]) == (0, None)
 
