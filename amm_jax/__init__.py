@@ -23,6 +23,10 @@ _HOMES = {
     "score_signals": "jobs.score",
     "forge_images": "jobs.forge",
     "verify_claims": "jobs.verify",
+    "mark": "jobs.mark",
+    "mark_images": "jobs.mark",
+    "load_marks": "marks.collection",
+    "prove": "jobs.prove",
     "run_sweep": "jobs.sweep",
     "load_run": "run",
 }
