@@ -1,3 +1,5 @@
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -64,6 +66,23 @@ def test_the_convolution_is_lax_s_with_its_gradients(height, width, kernel, stri
         for method in (plan, Convolution(plan.rows, plan.columns, "native")):
             ours = lambda x, w, m=method: m.apply(x, m.prepare(w[m.rows.live, m.columns.live]))  # noqa: E731
             assert_trees_close(with_gradients(ours, x, w), expected, 5e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "kernel", "channels"),
+    [("patches", 5, 3), ("pointwise", 1, 8), ("taps", 3, 8), ("winograd", 3, 8)],
+)
+def test_bfloat16_rounds_the_operands_alone(rng, method, kernel, channels):
+    x = rng.normal(size=(8, 7, 2, channels)).astype(np.float32)
+    w = rng.normal(size=(kernel, kernel, channels, 4)).astype(np.float32) / (kernel * channels)
+    plan = dataclasses.replace(Convolution.plan(x.shape, kernel, 1), method=method)
+    exact, rough = (
+        with_gradients(lambda x, w, t=dtype: plan.apply(x, plan.prepare(w).astype(t)), x, w)
+        for dtype in (jnp.float32, jnp.bfloat16)
+    )
+    assert_trees_close(rough, exact, 0.08 if method == "winograd" else 0.02)
+    assert np.abs(rough[0] - exact[0]).max() > 1e-4
+    assert (rough[0] != rough[0].astype(jnp.bfloat16)).mean() > 0.9
 
 
 @pytest.mark.parametrize("shape", [(1, 2), (8, 8), (7, 10)])
@@ -151,12 +170,13 @@ def test_images_that_do_not_fit_are_refused(cnn):
         cnn(np.zeros((1, 20, 20, 3), np.float32))
 
 
-@pytest.mark.parametrize("name", ["resnet18", "wrn28_2"])
-def test_an_input_gradient_runs_the_forward_pass_once(name):
+@pytest.mark.parametrize(("name", "dtype"), [("resnet18", "bfloat16"), ("wrn28_2", "float32")])
+def test_an_input_gradient_runs_the_forward_pass_once(name, dtype):
     """`rowwise` names it twice, and counts on XLA to merge the two, in a loop too."""
     shape = (8, 8, 3)
     model = jax.eval_shape(
-        lambda key: for_queries(amm_jax.init_model(name, key, shape), shape), jax.random.key(0)
+        lambda key: for_queries(amm_jax.init_model(name, key, shape), shape, dtype),
+        jax.random.key(0),
     )
 
     def products(step):

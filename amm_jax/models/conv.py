@@ -3,7 +3,7 @@
 Accelerators use their native convolution. XLA's CPU convolution is slow on small maps and its
 gradients are slower still inside loops, so there every case is a few matrix products, which
 differentiate to any order at full speed. With the spatial axes first, none needs a transpose.
-Depthwise convolutions, which have no such product, are in `depthwise.py`.
+Those of few channels are in `patches.py`, and depthwise ones, with no product, in `depthwise.py`.
 
 `prepare` does all the work that depends on the kernel alone, so that a query does it once.
 """
@@ -23,12 +23,16 @@ from amm_jax.models.axis import Axis
 from amm_jax.models.backend import on_cpu
 from amm_jax.models.barrier import kept
 from amm_jax.models.depthwise import depthwise
+from amm_jax.models.patches import patches
+from amm_jax.models.products import mix
 from amm_jax.models.sparse import Sparse
 from amm_jax.models.winograd import algorithm
 
 Method = Literal["native", "pointwise", "patches", "taps", "winograd", "depthwise"]
 # With fewer input channels the products are too thin to pay for the transforms.
 _MIN_CHANNELS = 8
+# At a stride, Winograd's weights are nine times the kernel: so wide, reading them takes too long.
+_WIDE_CHANNELS = 256
 # All methods but `patches` compile an operation for each tap.
 _MAX_TAPS = 256
 
@@ -59,13 +63,20 @@ class Convolution:
         elif rows.is_pointwise and columns.is_pointwise:
             method = "pointwise"
         elif _suits_winograd(rows, columns) and channels // groups >= _MIN_CHANNELS:
-            method = "winograd"
+            method = "taps" if rows.stride > 1 and channels >= _WIDE_CHANNELS else "winograd"
         elif channels >= _MIN_CHANNELS or groups > 1:
             method = "taps"
         return cls(rows, columns, method, groups)
 
+    @property
+    def joins_taps(self) -> bool:
+        """Whether `prepare` joins the taps to the input channels, or leaves both channel axes."""
+        return self.method in ("taps", "patches")
+
     def prepare(self, kernel: Float[Array, "kh kw cin cout"]) -> Float[Array, "..."]:
-        """What `apply` needs of the kernel's live taps. The two channel axes stay as they are."""
+        """What `apply` needs of the kernel's live taps."""
+        if self.joins_taps:  # in a loop, a reshape of the weights can stop XLA merging two calls
+            return lax.collapse(kernel, 0, 3)
         if self.method == "pointwise":
             return kernel[0, 0]
         if self.method != "winograd":
@@ -84,13 +95,12 @@ class Convolution:
             return depthwise(x, weights, self.rows, self.columns)
         if self.method == "pointwise":
             x = _phase(_phase(x, 0, self.rows.stride), 1, self.columns.stride)
-            y = _mix(x.reshape(-1, x.shape[-1]), weights)
-            return y.reshape(*x.shape[:3], -1)
+            return mix(x, weights, self.groups, (*x.shape[:3], -1))
         if self.method == "taps":
-            return _side_by_side(x, weights, self.rows, self.columns)
+            return _side_by_side(x, weights, self.rows, self.columns, self.groups)
         if self.method == "patches":
-            return _patches(x, weights, self.rows, self.columns)
-        return _winograd(x, weights, self.rows, self.columns)
+            return patches(x, weights, self.rows, self.columns)
+        return _winograd(self.rows, self.columns, x, weights)
 
     def _native(self, x: Array, kernel: Array) -> Array:
         axes = (self.rows.trimmed, self.columns.trimmed)
@@ -144,26 +154,13 @@ def window_sum(
     x: Float[Array, "h w *rest"], rows: Axis, columns: Axis
 ) -> Float[Array, "oh ow *rest"]:
     down, across = _sums(rows, columns)
-    return _flat(across, down @ x).reshape(rows.out, columns.out, *x.shape[2:])
+    return kept(across.flat(down @ x)).reshape(rows.out, columns.out, *x.shape[2:])
 
 
 @functools.cache
 def _sums(rows: Axis, columns: Axis) -> tuple[Sparse, Sparse]:
     each_row = scipy.sparse.eye_array(rows.out)
     return Sparse(rows.reads.sum(0)), Sparse(scipy.sparse.kron(each_row, columns.reads.sum(0)))
-
-
-def _product(formula: str, x: Array, weights: Array) -> Array:
-    return jnp.einsum(formula, x.astype(weights.dtype), weights).astype(x.dtype)
-
-
-def _mix(x: Float[Array, "*p n c"], weights: Float[Array, "*p cin d"]) -> Float[Array, "*p n d"]:
-    """Channels times matrix. Where `cin` is a part of `c`, each group has its own columns."""
-    groups = x.shape[-1] // weights.shape[-2]
-    if groups == 1:
-        return _product("...nc,...cd->...nd", x, weights)
-    x, weights = (a.reshape(*a.shape[:-1], groups, -1) for a in (x, weights))
-    return _product("...ngc,...cgd->...ngd", x, weights).reshape(*x.shape[:-2], -1)
 
 
 def _shifted(x: Array, dim: int, axis: Axis, fill: float = 0) -> list[Array]:
@@ -177,13 +174,12 @@ def _shifted(x: Array, dim: int, axis: Axis, fill: float = 0) -> list[Array]:
     return [_pad(phases[phase], dim, -start, axis.out, fill) for start, phase in places]
 
 
-def _side_by_side(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
+def _side_by_side(x: Array, weights: Array, rows: Axis, columns: Axis, groups: int) -> Array:
     """Patches times matrix, with what the taps see joined along each group's channels."""
-    x = _split(kept(x), 3, kernel.shape[2])
+    x = _split(kept(x), 3, x.shape[3] // groups)
     seen = [tap for row in _shifted(x, 0, rows) for tap in _shifted(row, 1, columns)]
-    patches = kept(jnp.concatenate(seen, -1)).reshape(rows.out * columns.out * x.shape[2], -1)
-    y = _mix(patches, lax.collapse(kernel, 0, 3))
-    return y.reshape(rows.out, columns.out, x.shape[2], -1)
+    shape = (rows.out, columns.out, x.shape[2], -1)
+    return mix(jnp.concatenate(seen, -1), weights, groups, shape)
 
 
 def _pad(x: Array, dim: int, before: int, length: int, fill: float = 0) -> Array:
@@ -201,28 +197,6 @@ def _phase(x: Array, dim: int, stride: int) -> Array:
     """x[::stride] along `dim`, in a form whose gradient needs no interior padding."""
     x = _pad(x, dim, 0, -(-x.shape[dim] // stride) * stride)
     return lax.index_in_dim(_split(x, dim, stride), 0, dim + 1, keepdims=False)
-
-
-@functools.cache
-def _taps(axis: Axis, planes: int = 1) -> Sparse:
-    """Rows [planes, size] to rows [taps, planes, out]: what each live tap sees."""
-    each_plane = scipy.sparse.eye_array(planes)
-    return Sparse(scipy.sparse.vstack([scipy.sparse.kron(each_plane, s) for s in axis.reads]))
-
-
-def _flat(matrix: Sparse, x: Array) -> Float[Array, "m rest"]:
-    """Long rows vectorise best, as long as no reshape joins their loop."""
-    return kept(matrix @ kept(x.reshape(matrix.matrix.shape[1], -1)))
-
-
-def _patches(x: Array, kernel: Array, rows: Axis, columns: Axis) -> Array:
-    """Patches times matrix, with the batch innermost: the channels are too few to copy fast."""
-    (batch, channels), width = x.shape[2:], kernel.shape[1]
-    x = _flat(_taps(columns), x.transpose(1, 3, 0, 2))
-    x = x.reshape(width, columns.out, -1, batch).swapaxes(1, 2)
-    kernel = kernel.reshape(-1, kernel.shape[-1])
-    x = _flat(_taps(rows, width * channels), x).reshape(len(kernel), -1)
-    return _product("kn,kc->nc", x, kernel).reshape(rows.out, columns.out, batch, -1)
 
 
 @functools.cache
@@ -248,10 +222,10 @@ def _transforms(rows: Axis, columns: Axis) -> tuple[Sparse, Sparse, Sparse, Spar
     )
 
 
-def _winograd(x: Array, weights: Array, rows: Axis, columns: Axis) -> Array:
+@jax.jit(static_argnums=(0, 1))
+def _winograd(rows: Axis, columns: Axis, x: Array, weights: Array) -> Array:
     down, across, back_across, back_down = _transforms(rows, columns)
     batch, channels = x.shape[2:]
-
-    x = _flat(across, down @ x).reshape(len(weights), -1, channels)
-    y = _flat(back_across, _mix(x, weights))
-    return back_down @ y.reshape(-1, columns.out, batch, weights.shape[-1])
+    shape = (back_across.matrix.shape[1], -1)
+    y = mix(across.flat(down @ x), weights, channels // weights.shape[1], shape)
+    return back_down @ kept(back_across @ y).reshape(-1, columns.out, batch, weights.shape[-1])

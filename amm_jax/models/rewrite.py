@@ -21,8 +21,6 @@ _POOLS = {"reduce_window_max": window_max, "reduce_window_sum": window_sum}
 _FOLDED = ("add", "sub", "mul", "div")
 # Up to this width, one product that is full of zeros is faster than a thin one for each group.
 _MAX_DENSE_CHANNELS = 128
-# At a stride, Winograd's weights are nine times the kernel: so wide, reading them takes too long.
-_WIDE_CHANNELS = 256
 
 
 class _Affine(NamedTuple):
@@ -96,10 +94,7 @@ def _plan(node: Node) -> Convolution | None:
     channels = x.shape[x_spec[1]]
     groups = params["feature_group_count"]
     dense = groups < channels <= _MAX_DENSE_CHANNELS
-    plan = Convolution.choose(rows, columns, channels, 1 if dense else groups)
-    if plan.method == "winograd" and rows.stride > 1 and channels >= _WIDE_CHANNELS:
-        return dataclasses.replace(plan, method="taps")
-    return plan
+    return Convolution.choose(rows, columns, channels, 1 if dense else groups)
 
 
 def _block_diagonal(
@@ -180,7 +175,7 @@ def _prepare(
     kernel *= scale.reshape(1, 1, 1, -1)
     if plan.groups < groups:
         kernel = _block_diagonal(kernel, groups)
-    if order[2] < order[3]:
+    if order[2] < order[3] or plan.joins_taps:
         return plan.prepare(kernel), shift
     # The outputs come first, as in PyTorch. Swapped last, the axes cost a product nothing.
     return plan.prepare(kernel.swapaxes(2, 3)).swapaxes(-1, -2), shift

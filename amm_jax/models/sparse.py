@@ -40,6 +40,10 @@ class Sparse:
     def __matmul__(self, x: Float[Array, "n *rest"]) -> Float[Array, "m *rest"]:
         return _multiply(self, x)
 
+    def flat(self, x: Float[Array, "..."]) -> Float[Array, "m rest"]:
+        """Times `x` as long rows, which vectorise best as long as no reshape joins their loop."""
+        return self @ kept(x.reshape(self.matrix.shape[1], -1))
+
 
 @functools.partial(jax.jit, static_argnums=0)
 def _gather_and_add(matrix: Sparse, x: Array) -> Array:
