@@ -20,6 +20,7 @@ from amm_jax.forgery.objectives import Knowledge
 from amm_jax.forgery.profile import profile_members
 from amm_jax.forgery.threat import THREATS
 from amm_jax.models.model import count_outputs, for_queries, has_gradients, is_traced, map_pixels
+from amm_jax.models.precision import SETTINGS, for_forging
 from amm_jax.program import Over, Program
 from amm_jax.runtime.mapping import map_arrays
 from amm_jax.signals import Predict
@@ -49,8 +50,6 @@ def _checked(
             f"Give images [n, height, width, channels] and n integer labels, not {images.shape} "
             f"and {labels.dtype} {labels.shape}."
         ) from error
-    if precision not in ("float32", "bfloat16"):
-        raise InputError(f"The precision is float32 or bfloat16, not {precision!r}.")
     if not traced:
         if not len(images):
             raise InputError("There are no images.")
@@ -147,7 +146,7 @@ def forge(
     flip: bool = True,
     shift: int = 4,
     seed: int = 0,
-    precision: str = "float32",
+    precision: str = "auto",
     batch_size: int | None = None,
 ) -> Forgery:
     """Perturbs each image, by `epsilon` at most in `norm`, so that it passes for a member.
@@ -155,8 +154,11 @@ def forge(
     `method` is a forger's name or an objective `(predict, image, label) -> scalar` to raise.
     `steps` is MFA's number: the cheaper forgers take a fixed share of it. `adaptive` (with its
     `weight`), `matched` and `eot_matched` imitate `members`; `transfer` needs `shadows`; `flip`
-    and `shift` give the views of `eot` and `transfer`.
+    and `shift` give the views of `eot` and `transfer`. `precision` is as `run.precision`.
     """
+    if precision not in SETTINGS:
+        raise InputError(f"The precision is one of {', '.join(SETTINGS)}, not {precision!r}.")
+    precision = for_forging(precision, predict)
     target, images, labels = _checked(predict, images, labels, precision)
     threat = THREATS[checked_norm(norm)]
     if not is_traced((epsilon, steps)) and (isinstance(epsilon, str) or epsilon != 0):
