@@ -277,6 +277,26 @@ def test_what_cannot_be_private_is_refused_before_training(settings, code, messa
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+def test_pretrained_statistics_may_stay_frozen_under_a_private_head(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def net(num_classes):
+        layers = (torch.nn.Flatten(), torch.nn.BatchNorm1d(64), torch.nn.Linear(64, num_classes))
+        return torch.nn.Sequential(*layers)
+
+    torch.save(net(3).state_dict(), tmp_path / "start.pt")
+    settings = {"privacy__epsilon": 8, "train__init": tmp_path / "start.pt", "train__shift": 0}
+    with pytest.raises(amm_jax.InputError, match=r"train\.freeze"):
+        prepared(small(**settings), tmp_path / "out", architecture=net)
+    config = small(train__freeze="trunk", **settings)
+    training, wanted = prepared(config, tmp_path / "out", architecture=net)
+    model = training.obtain(wanted.target)[0].load()
+    np.testing.assert_array_equal(model.variables["buffers"]["1.running_mean"], 0)
+    data, rows = training.inputs.data, training.inputs.split.non_members
+    predicted = model(data.images[rows] / np.float32(255)).argmax(1)
+    assert np.mean(predicted == data.labels[rows]) > 0.4
+
+
 def test_a_missing_extra_is_named_before_the_data_is_read(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax_privacy", None)
     monkeypatch.delattr(sources, "load")

@@ -43,7 +43,10 @@ def check_architecture(making: Making) -> None:
     if making.built_in and set(template(making.architecture, making.input_shape)) == {"params"}:
         return
     key = jax.random.key(0)
-    variables = init_variables(making.architecture, key, making.input_shape)
+    if making.fine_tuning is None:
+        variables = init_variables(making.architecture, key, making.input_shape)
+    else:
+        variables = making.fine_tuning.start(0)
     forward = jax.jit(lambda v, x: apply_training(making.architecture, v, x, key, making.frozen))
     images = probes(making.input_shape)
     logits, changed = forward(variables, images[:2])
