@@ -73,7 +73,9 @@ def _first_state(job: Job) -> State:
 
 @functools.cache
 def _pmapped(trainer: Trainer) -> tuple[Callable[..., State], Callable[..., PyTree]]:
-    pmap = functools.partial(jax.pmap, devices=jax.local_devices())
+    # Without `axis_size`, pmap asserts that every host has as many devices as this one.
+    own = jax.local_devices()
+    pmap = functools.partial(jax.pmap, devices=own, axis_size=len(own))
     return pmap(trainer.run, donate_argnums=0), pmap(lambda x: x)
 
 

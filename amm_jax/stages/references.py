@@ -93,7 +93,7 @@ class Maker:
             flip=self.augmentation.flip,
             shift=self.augmentation.shift,
         )
-        architecture = with_precision(architecture, self.config.run.precision)
+        architecture = with_precision(architecture, self.config.run.training_precision)
         return Trainer(
             architecture, recipe, self.data.input_shape, per_epoch, step_count=steps // 2
         )
@@ -113,7 +113,13 @@ class Maker:
     ) -> References:
         trainer = self._trainer(architecture, "adamw" if start is None else self._reheating(target))
         recipe = repr(trainer.recipe)
-        made_by = [code_digest(), target.digest, recipe, trainer.steps, self.config.run.precision]
+        made_by = [
+            code_digest(),
+            target.digest,
+            recipe,
+            trainer.steps,
+            self.config.run.training_precision,
+        ]
         halves = self._halves(2)
         say = self.runner.progress.say
         at = [

@@ -175,7 +175,7 @@ class Training:
         )
 
     def _identify(self, making: Making, trainer: Trainer) -> str:
-        identity = training_digest(trainer, making.built_in, self.config.run.precision)
+        identity = training_digest(trainer, making.built_in, self.config.run.training_precision)
         if making.fine_tuning is not None:
             identity = digest(identity, making.settings.init_digest)
         if self.softening != Softening():
@@ -207,7 +207,7 @@ class Training:
         split = self.inputs.split
         rows = order.rows if self.promise is None else split.members
         trainer = Trainer(
-            with_precision(making.architecture, self.config.run.precision),
+            with_precision(making.architecture, self.config.run.training_precision),
             self.recipe,
             making.input_shape,
             -(-split.expected_size(rows) // self.recipe.batch_size),
