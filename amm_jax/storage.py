@@ -11,11 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from etils import epath
+from etils.epath import gpath
 from etils.epath.backend import fsspec_backend
 
 from amm_jax.errors import InputError, RunError
 
 Location = str | os.PathLike[str]
+_SCHEMES = ("gs://", "s3://", "az://", "hf://")  # those that epath knows
+
+
+class Denied(InputError):
+    """The file may well be whole, but this process has no right to it."""
 
 
 def is_remote(location: Location) -> bool:
@@ -27,10 +33,12 @@ def absolute(location: Location) -> epath.Path:
     text = os.fspath(location)
     if not is_remote(text):
         return epath.Path(Path(text).expanduser().resolve())
-    path = epath.Path(text)
-    if not is_remote(path):
+    if not text.startswith(_SCHEMES):
         raise InputError(f"{text} is neither a path nor in a bucket, such as gs://BUCKET/NAME.")
-    os.environ["EPATH_USE_TF"] = "false"  # or else TensorFlow takes over wherever it is installed
+    path = epath.Path(text)
+    # Wherever TensorFlow is installed epath prefers it, and decides on its first use of a path.
+    os.environ["EPATH_USE_TF"] = "false"
+    gpath._is_tf_installed.cache_clear()
     listings = _client(path).dircache
     listings.use_listings_cache = False  # they never expire, and would hide other hosts' files
     listings.clear()
@@ -70,7 +78,7 @@ def _explained(path: Location, verb: str, if_denied: str, if_local: str) -> Iter
             raise InputError(f"Cannot {verb} {path}: there is no such bucket or file.") from error
         if _is_denial(error):
             mend = "Check this host's credentials, and their rights." if remote else if_denied
-            raise InputError(f"{problem} {mend}") from error
+            raise Denied(f"{problem} {mend}") from error
         mend = "check the connection" if remote else if_local
         raise RunError(f"{problem} Finished work is kept: {mend} and run again.") from error
 

@@ -1,5 +1,6 @@
 """Image classification sets from TensorFlow Datasets. Only preparing one needs TensorFlow."""
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -16,12 +17,28 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.proto import tf_example_pb2
 
-from amm_jax import storage
+from amm_jax import storage, waiting
 from amm_jax.data import decoding
 from amm_jax.data.dataset import Dataset, Rows, check_count
-from amm_jax.errors import InputError
+from amm_jax.errors import InputError, RunError
 
 _OPEN_FILES = 64
+
+
+@contextlib.contextmanager
+def _alone(home: str) -> Iterator[None]:
+    """The tasks of a job prepare a set one at a time, so all but the first find it done."""
+    if storage.is_remote(home):
+        yield
+        return
+    folder = Path(home).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    with waiting.lock(folder / ".amm-jax.lock", waiting.patience()) as held:
+        if not held:
+            raise RunError(
+                f"Another process is still preparing a set in {folder}. Run again later."
+            )
+        yield
 
 
 def _prepared(name: str) -> Any:
@@ -48,8 +65,9 @@ def _prepared(name: str) -> Any:
             "install amm-jax with its `tfds` extra."
         ) from error
     try:
-        builder = tfds.builder(name, file_format="array_record")
-        builder.download_and_prepare()
+        with _alone(home or "~/tensorflow_datasets"):
+            builder = tfds.builder(name, file_format="array_record")
+            builder.download_and_prepare()
     except (OSError, tfds.download.DownloadError) as error:
         raise InputError(f"Cannot download and prepare tfds:{name}: {error}") from error
     return builder

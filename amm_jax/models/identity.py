@@ -19,6 +19,7 @@ from amm_jax.models.architecture import (
     init_variables,
     template,
 )
+from amm_jax.models.backend import traced_for
 from amm_jax.models.functions import Function, as_pytree
 from amm_jax.models.model import Model, adopt, calls_host, untuned
 from amm_jax.models.networks import Network
@@ -37,7 +38,7 @@ def fingerprint(function: Callable[..., Any], *arguments: Any) -> str:
 
     It is the program for a CPU wherever this runs, so that all machines give the same key.
     """
-    with jax.default_matmul_precision(None):
+    with traced_for("cpu"), jax.default_matmul_precision(None):
         traced = jax.jit(lambda *values: function(*values)).trace(*arguments)
         try:
             return digest(traced.lower(lowering_platforms=("cpu",)).as_text())

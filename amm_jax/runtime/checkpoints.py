@@ -30,14 +30,12 @@ class _Entry(NamedTuple):
 
     def read(self) -> Tensors | None:
         """None if it is damaged. One that merely cannot be read now is an error."""
-        with storage.reading(self.path):
-            try:
-                arrays = tensors.read(self.path / tensors.WEIGHTS)
-            except InputError as error:
-                cause = error.__cause__
-                if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
-                    raise cause from None
-                return None
+        try:
+            arrays = tensors.read(self.path / tensors.WEIGHTS)
+        except storage.Denied:
+            raise
+        except InputError:
+            return None
         return arrays if tensors.content_digest(arrays) == self.digest else None
 
 

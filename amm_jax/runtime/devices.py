@@ -8,7 +8,6 @@ import jax
 
 from amm_jax.errors import InputError
 from amm_jax.runtime import accelerators
-from amm_jax.runtime.hosts import agree as agree
 
 _MAX_CPU_DEVICES = 8
 _CPU_BATCH = 128
@@ -42,11 +41,6 @@ def require_accelerator() -> None:
             f"the `{idle.extra}` extra: pip install '.[{idle.extra}]' in amm-jax's folder. To use "
             "the CPU all the same, set JAX_PLATFORMS=cpu."
         )
-
-
-def place() -> tuple[int, int]:
-    """This host's number, and how many there are."""
-    return jax.process_index(), jax.process_count()
 
 
 def data_allowance() -> int:
