@@ -2,10 +2,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: audit test lint lock
+# The extra for this machine's accelerator: cuda, cuda12, tpu or none. On a login node, name it.
+ACCELERATOR ?= $(shell $(PYTHON) -I amm_jax/runtime/accelerators.py)
 
-audit: .venv/installed
+.PHONY: install audit test check-device lint lock
+
+install: .venv/installed $(addprefix .venv/with-,$(ACCELERATOR))
+
+audit: install
 	$(BIN)/amm-jax audit $(ARGS)
+
+# The benchmark needs PyTorch's build for the same device, which pip takes by default.
+check-device: install .venv/with-dev .venv/with-benchmark
+	$(BIN)/python scripts/check_device.py $(ARGS)
 
 test: $(addprefix .venv/with-,dev dp gcs onnx tfds torch) lint
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
@@ -18,6 +27,7 @@ lint: .venv/with-dev
 
 lock: .venv/installed
 	$(BIN)/uv pip compile -q pyproject.toml --universal --python-version 3.11 \
+		--extra cuda --extra cuda12 \
 		--extra dev --extra dp --extra gcs --extra onnx --extra tfds --extra torch \
 		--no-annotate --no-header -o requirements.lock
 
@@ -32,7 +42,7 @@ $(BIN)/uv:
 
 # PyTorch comes through pip, which takes a CPU build wherever its settings offer one
 # (PIP_FIND_LINKS, PIP_EXTRA_INDEX_URL). uv then keeps that build.
-.venv/with-torch: .venv/torch
+.venv/with-torch .venv/with-benchmark: .venv/torch
 .venv/torch: requirements.lock | $(BIN)/uv
 	$(BIN)/python -m pip install -q --no-deps -c requirements.lock torch
 	touch $@
