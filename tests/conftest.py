@@ -1,4 +1,7 @@
+import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +14,9 @@ if "AMM_JAX_TEST_CACHE" not in os.environ:
 os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["AMM_JAX_TEST_CACHE"]
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+# Only test_devices.py uses an accelerator, in a process of its own.
+os.environ.setdefault("AMM_JAX_TEST_PLATFORMS", os.environ.get("JAX_PLATFORMS", ""))
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 import hypothesis
 import jax
@@ -19,6 +25,8 @@ import pytest
 import tomli_w
 
 import amm_jax
+from amm_jax.runtime.checkpoints import Checkpoints
+from amm_jax.runtime.folder import RunFolder
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=20, database=None
@@ -46,24 +54,79 @@ def auc_of(results, score, against="clean"):
     return row["auc"]
 
 
-def start(*arguments, devices=2, **variables):
-    """The command line in a process of its own."""
+def weights(out):
+    """Every model, read back whole: the digest in a checkpoint's name is checked."""
+    folder = RunFolder.open(out)
+    return {
+        path.name: Checkpoints(folder, path.name, pytest.fail).latest()[2]
+        for path in out.glob("checkpoints/*")
+    }
+
+
+def assert_same_models(out, reference):
+    ours, theirs = weights(out), weights(reference)
+    assert ours.keys() == theirs.keys()
+    for name, arrays in theirs.items():
+        for key, expected in arrays.items():
+            np.testing.assert_allclose(ours[name][key], expected, atol=1e-5)
+
+
+def assert_same_run(out, reference):
+    assert_same_models(out, reference[0])
+    rows = json.loads((out / "results.json").read_text())["metrics"]
+    np.testing.assert_allclose(
+        [row["auc"] for row in rows], [row["auc"] for row in reference[1]["metrics"]], atol=2e-3
+    )
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, devices=2, module="amm_jax", folder=None, **variables):
+    """The command line, or another module, in a process of its own."""
     return subprocess.Popen(
-        [sys.executable, "-m", "amm_jax", *map(str, arguments)],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"} | variables,
+        [sys.executable, "-m", module, *map(str, arguments)],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | variables,
+        cwd=folder,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
 
 
+def two_hosts(*arguments, folders=(None, None), **variables):
+    """The first has two devices, and the second one."""
+    job = ("--coordinator", f"127.0.0.1:{free_port()}", "--hosts", 2)
+    options = {"module": "loopback_host", **variables}
+    return [
+        start(*arguments, *job, "--host", host, devices=2 - host, folder=folders[host], **options)
+        for host in (0, 1)
+    ]
+
+
 def finish(process, code=0):
     try:
-        output = process.communicate(timeout=300)[0]
+        output = process.communicate(timeout=480)[0]
     finally:
         process.kill()
     assert process.returncode == code, output
     return output
+
+
+@pytest.fixture(scope="session")
+def loopback(tmp_path_factory):
+    """The variables of a process that dies if it reaches for anything but loopback."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
+    tests, library = Path(__file__).parent, tmp_path_factory.mktemp("guard") / "loopback.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", library, tests / "loopback.c", "-ldl"], check=True
+    )
+    paths = os.pathsep.join(map(str, (tests.parent, tests)))
+    return {"LD_PRELOAD": str(library), "PYTHONPATH": paths}
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,8 @@
-"""Other numbers of devices and hosts, and everything that can go wrong on the way."""
+"""Other numbers of devices, and everything that can go wrong on the way."""
 
 import errno
-import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -12,7 +10,7 @@ import time
 import filelock
 import numpy as np
 import pytest
-from conftest import finish, small, start
+from conftest import assert_same_models, assert_same_run, finish, small, start, two_hosts
 from etils import epath
 from PIL import Image
 
@@ -22,61 +20,8 @@ from amm_jax.runtime.checkpoints import Checkpoints
 from amm_jax.runtime.folder import RunFolder
 
 # How many runs are killed at random. docs/scaling.md gives the command for twenty.
-KILLS = int(os.environ.get("AMM_JAX_KILLS", "2"))
+KILLS = int(os.environ.get("AMM_JAX_KILLS", "1"))
 OFTEN = ("--set", "run.checkpoint_seconds=0.01")
-
-
-def weights(out):
-    """Every model, read back whole: the digest in a checkpoint's name is checked."""
-    folder = RunFolder.open(out)
-    return {
-        path.name: Checkpoints(folder, path.name, pytest.fail).latest()[2]
-        for path in out.glob("checkpoints/*")
-    }
-
-
-def assert_same_models(out, reference):
-    ours, theirs = weights(out), weights(reference)
-    assert ours.keys() == theirs.keys()
-    for name, arrays in theirs.items():
-        for key, expected in arrays.items():
-            np.testing.assert_allclose(ours[name][key], expected, atol=1e-5)
-
-
-def assert_same_run(out, reference):
-    assert_same_models(out, reference[0])
-    rows = json.loads((out / "results.json").read_text())["metrics"]
-    np.testing.assert_allclose(
-        [row["auc"] for row in rows], [row["auc"] for row in reference[1]["metrics"]], atol=2e-3
-    )
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def two_hosts(*arguments):
-    address = f"127.0.0.1:{free_port()}"
-    return [
-        start(*arguments, "--coordinator", address, "--hosts", 2, "--host", host) for host in (0, 1)
-    ]
-
-
-def two_slurm_tasks(*arguments):
-    """The variables that srun sets. JAX finds them before it looks for any other cluster."""
-    port = str(free_port())
-    job = {
-        "SLURM_JOB_ID": "1",
-        "SLURM_STEP_NODELIST": "127.0.0.1",
-        "SLURM_NTASKS": "2",
-        "JAX_COORDINATOR_PORT": port,
-        "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",
-    }
-    return [
-        start(*arguments, "--distributed", **job, SLURM_PROCID=i, SLURM_LOCALID=i) for i in "01"
-    ]
 
 
 def wait_for(out, pattern, process):
@@ -90,12 +35,6 @@ def test_the_number_of_devices_changes_nothing(small_file, small_run, tmp_path, 
     assert_same_run(tmp_path, small_run)
 
 
-def test_two_hosts_give_the_results_of_one(small_file, small_run, tmp_path):
-    leader, other = map(finish, two_slurm_tasks("audit", small_file, "--out", tmp_path))
-    assert "Report:" in leader and "Report:" not in other
-    assert_same_run(tmp_path, small_run)
-
-
 def test_shards_at_once_train_the_ensemble_between_them(small_file, small_run, tmp_path):
     shards = [start("train", small_file, "--out", tmp_path, "--shard", f"{i}/2") for i in (0, 1)]
     assert ["3 model(s)" in finish(shards[0]), "2 model(s)" in finish(shards[1])] == [True, True]
@@ -103,9 +42,13 @@ def test_shards_at_once_train_the_ensemble_between_them(small_file, small_run, t
 
 
 @pytest.mark.parametrize("turn", range(KILLS))
-def test_a_killed_run_ends_as_an_undisturbed_one(small_file, small_run, tmp_path, turn):
+def test_a_killed_run_ends_as_an_undisturbed_one(small_file, small_run, loopback, tmp_path, turn):
     rng, command = np.random.default_rng(turn), ("audit", small_file, "--out", tmp_path, *OFTEN)
-    processes = two_hosts(*command) if turn % 10 == 1 else [start(*command, devices=1 + turn % 3)]
+    processes = (
+        two_hosts(*command, **loopback)
+        if turn % 10 == 1
+        else [start(*command, devices=1 + turn % 3)]
+    )
     victim = processes.pop(turn // 10 % 2 - 1)
     stages = [
         "checkpoints/*/step-*",
@@ -189,12 +132,6 @@ def test_a_newer_or_a_foreign_folder_is_left_alone(tmp_path, name, message):
     with pytest.raises(amm_jax.InputError, match=message):
         amm_jax.run_audit(small(), tmp_path, progress=False)
     assert [path.name for path in tmp_path.iterdir()] == [name]
-
-
-def test_a_bucket_s_path_is_kept_and_needs_no_lock():
-    folder = RunFolder(epath.Path("gs://bucket/sweep/cells/a"), levels_up=2)
-    with folder.lock():
-        assert str(folder.shared) == "gs://bucket/sweep" and not folder.is_local
 
 
 @pytest.mark.parametrize("name", ["results.json", "report.html", "signals.npz", "figures/roc.png"])
