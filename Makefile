@@ -1,6 +1,7 @@
 # Each target sets up .venv first. It needs Python 3.11 or newer and nothing else.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install -q --compile-bytecode -p $(BIN)/python -c requirements.lock
 
 # The extra for this machine's accelerator: cuda, cuda12, tpu or none. On a login node, name it.
 ACCELERATOR ?= $(shell $(PYTHON) -I amm_jax/runtime/accelerators.py)
@@ -37,7 +38,7 @@ $(BIN)/uv:
 
 # The package, with the extra that the name ends in.
 .venv/with-%: pyproject.toml requirements.lock | $(BIN)/uv
-	$(BIN)/uv pip install -q -p $(BIN)/python -c requirements.lock -e ".[$*]"
+	$(INSTALL) -e ".[$*]"
 	touch $@
 
 # PyTorch comes through pip, which takes a CPU build wherever its settings offer one
@@ -48,5 +49,5 @@ $(BIN)/uv:
 	touch $@
 
 .venv/installed: pyproject.toml requirements.lock | $(BIN)/uv
-	$(BIN)/uv pip install -q -p $(BIN)/python -c requirements.lock -e .
+	$(INSTALL) -e .
 	touch $@
