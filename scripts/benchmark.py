@@ -2,17 +2,19 @@
 
     python scripts/benchmark.py [--only TABLE ...] [--families FAMILY ...] [--compile]
 
-It needs the `benchmark` extra, the `torch` one for the table of families, and no network.
- docs/performance.md gives the method.
+It needs the `benchmark` extra, the `torch` one for the table of families, and no network. It runs
+on a GPU if both libraries see one. docs/performance.md gives the method.
 """
 
 import argparse
 import functools
 import os
+import platform
 import resource
 import subprocess
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
@@ -24,6 +26,9 @@ from contest import (
     CONVERTED,
     FLAX,
     KINDS,
+    OURS,
+    OURS_BFLOAT16,
+    OURS_DEFAULT,
     REPEATS,
     Contest,
     Shape,
@@ -37,6 +42,7 @@ from amm_jax import attacks as formulas
 from amm_jax.models.model import Model
 from amm_jax.runtime import devices
 
+HEADLINE = ("resnet18", "others", "small", "users")
 # The batches that each family forges, and its steps of forging and of training. A call of
 # amm-jax's gets its memory afresh, which takes about half a step: the cheap models need many.
 FAMILY_WORK = {
@@ -65,10 +71,26 @@ def header(title: str, *columns: str) -> None:
     show(*["---"] * len(columns))
 
 
+def scaled(count: int) -> int:
+    """An accelerator needs more work for a run to last."""
+    return count if jax.default_backend() == "cpu" else 8 * count
+
+
+def processor() -> str:
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].device_kind
+    if sys.platform != "linux":
+        return platform.processor()
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in lines}
+    return f"{fields.get('model name', platform.machine())} (family {fields.get('cpu family')})"
+
+
 @functools.cache
 def matrix_rate() -> float:
     matrix = jax.numpy.ones((1536, 1536) if jax.default_backend() == "cpu" else (8192, 8192))
-    return 2 * len(matrix) ** 3 / race({"": lambda: matrix @ matrix})[0][""]
+    product = functools.partial(jax.numpy.matmul, matrix, matrix, precision="highest")
+    return 2 * len(matrix) ** 3 / race({"": product})[0][""]
 
 
 def direct_flops(model: Model, shape: Shape) -> float:
@@ -90,37 +112,36 @@ def direct_flops(model: Model, shape: Shape) -> float:
 
 
 def resnet18(styles: dict[str, Any]) -> None:
-    contest = Contest("resnet18", CIFAR, 128, styles, batches=8)
+    contest = Contest("resnet18", CIFAR, 128, styles, batches=scaled(16))
     floor = 128e3 * direct_flops(contest.model, CIFAR) / matrix_rate()
     titles = [f"PyTorch, {title}" for title in styles]
     header(
-        "ResNet-18 at 32x32, ms per 128 images",
+        "ResNet-18 at 32x32, in ms per 128 images:",
         "work",
         *titles,
         "amm-jax, float32",
-        "amm-jax, bfloat16",
+        "amm-jax, default",
         "float32 speed-up",
-        "fastest against fastest",
+        "default against fastest",
         "floor / time",
         "compile, s",
     )
-    for kind, steps, passes in zip(KINDS, (16, 6, 1, 1), (3, 2, 1, 2), strict=True):
-        ms, compiling = contest.time(kind, steps)
-        ours = min(value for name, value in ms.items() if name.startswith("ours"))
+    timings = {}
+    for kind, steps, passes in zip(KINDS, (48, 10, 1, 1), (3, 2, 1, 2), strict=True):
+        ms, compiling = timings[kind] = contest.time(kind, scaled(steps))
         equal = min(ms[title] for title, style in styles.items() if not style.bfloat16)
-        ratios = (
-            f"{equal / ms['ours float32']:.2f}x",
-            f"{min(ms[title] for title in styles) / ours:.2f}x",
-            f"{passes * floor / ms['ours float32']:.0%}",
-        )
+        fastest, default = min(ms[title] for title in styles), ms.get(OURS_DEFAULT)
         show(
             kind,
             *(ms[title] for title in styles),
-            ms["ours float32"],
-            ms.get("ours bfloat16", ""),
-            *ratios,
+            ms[OURS],
+            default or "",
+            f"{equal / ms[OURS]:.2f}x",
+            f"{fastest / default:.2f}x" if default else "",
+            f"{passes * floor / ms[OURS]:.0%}",
             compiling,
         )
+    print(f"\nTraining in bfloat16 takes amm-jax {timings['training'].ms[OURS_BFLOAT16]:.0f} ms.")
 
 
 def forging(styles: dict[str, Any]) -> None:
@@ -142,7 +163,7 @@ def forging(styles: dict[str, Any]) -> None:
         for images in forged.values()
     ]
     header(
-        "Forging 2,000 images, first call",
+        "Forging 2,000 images, first call:",
         "authors' MFA, s",
         "mfa_fast, s",
         "speed-up",
@@ -158,7 +179,7 @@ def small(styles: dict[str, Any]) -> None:
     from baselines.work import Baseline
 
     header(
-        "64 small models, 40 steps of 128 each, s",
+        "64 small models, 40 steps of 128 each, in seconds:",
         "model",
         "PyTorch loop",
         "amm-jax",
@@ -195,7 +216,7 @@ def _label(name: str, shape: Shape) -> str:
 
 
 def _speed_up(ms: dict[str, float], styles: dict[str, Any]) -> str:
-    ours = ms["ours float32"]
+    ours = ms[OURS]
     return f"{min(ms[title] for title in styles) / ours:.2f}x ({ours:.0f})"
 
 
@@ -207,24 +228,25 @@ def _speed_ups(
 ) -> None:
     """A case is a model, its images' shape, the batch size, and the number of batches."""
     header(
-        f"{title}: speed-up over {' or '.join(styles)} (amm-jax's ms per 128 images)",
+        f"{title}, as speed-ups over {' or '.join(styles)} (amm-jax's ms per 128 images):",
         "model",
         "batch",
         *kinds,
     )
     for name, shape, batch, batches in cases:
-        contest, cells = Contest(name, shape, batch, styles, batches), []
+        contest, cells = Contest(name, shape, batch, styles, scaled(batches)), []
         for kind in kinds:
-            ms, _ = contest.time(kind, 3)
+            ms, _ = contest.time(kind, scaled(8 if kind == "training" else 4))
             cells.append(_speed_up(ms, styles))
         show(_label(name, shape), batch, *cells)
+        jax.clear_caches()
 
 
 def others(styles: dict[str, Any]) -> None:
     cases = [
-        ("wrn28_2", CIFAR, 128, 3),
-        ("resnet18_3x3", CIFAR, 64, 3),
-        ("resnet18", (224, 224, 3), 16, 3),
+        ("wrn28_2", CIFAR, 128, 4),
+        ("resnet18_3x3", CIFAR, 64, 4),
+        ("resnet18", (224, 224, 3), 16, 4),
     ]
     _speed_ups("Other models", cases, KINDS, styles)
 
@@ -245,7 +267,7 @@ def _own_models(
 ) -> None:
     """A case is a model, its images' shape, the batch size, the batches, and the steps."""
     header(
-        f"{title}: speed-up over float32 (amm-jax's ms per 128 images)",
+        f"{title}, as speed-ups over float32 (amm-jax's ms per 128 images):",
         "model",
         "batch",
         *KINDS[:2],
@@ -261,7 +283,7 @@ def _own_models(
 
 
 def users(styles: dict[str, Any]) -> None:
-    cases = [(name, CIFAR, 128, 2, 8) for name in (FLAX, CONVERTED)]
+    cases = [(name, CIFAR, 128, scaled(2), scaled(8)) for name in (FLAX, CONVERTED)]
     _own_models("A user's ResNet-18", cases, REPEATS, styles)
 
 
@@ -278,7 +300,7 @@ def all_attacks(signals: amm_jax.Signals) -> list[jax.Array]:
 
 def attacks_alone() -> None:
     header(
-        "All six attacks, 10,000 population points",
+        "All six attacks, 10,000 population points:",
         "records",
         "shadows",
         "s",
@@ -314,7 +336,7 @@ def main() -> None:
     tables = (resnet18, forging, small, others, shapes, users, families, attacks)
     parts = {part.__name__: part for part in tables}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=parts, default=HEADLINE)
     parser.add_argument("--families", nargs="+", choices=FAMILY_WORK, default=list(FAMILY_WORK))
     parser.add_argument(
         "--compile", action="store_true", help="try torch.compile on the other models too"
@@ -324,7 +346,6 @@ def main() -> None:
     parts["families"] = functools.partial(families, names=options.families)
     devices.configure()
     jax.config.update("jax_enable_compilation_cache", False)
-    jax.config.update("jax_default_matmul_precision", "highest")
     if options.attacks_alone:
         return attacks_alone()
 
@@ -342,8 +363,9 @@ def main() -> None:
     if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
         styles["bfloat16"] = Style(True, bfloat16=True)
     print(
-        f"{devices.describe()}, torch {torch.__version__}; XLA's float32 matrix rate: "
-        f"{matrix_rate() / 1e9:.0f} GFLOP/s"
+        f"{processor()}, {devices.describe()}, torch {torch.__version__}, Python "
+        f"{platform.python_version()}. XLA's float32 matrix rate is {matrix_rate() / 1e9:.0f} "
+        "GFLOP/s."
     )
     for name in options.only:
         chosen = styles if name in ("resnet18", "forging") else {"float32": styles["float32"]}
@@ -360,7 +382,7 @@ def main() -> None:
         if on_device
         else ""
     )
-    print(f"\nPeak memory of this process, with both libraries: {peak_memory()} MB{gpu}")
+    print(f"\nPeak memory of this process, with both libraries: {peak_memory()} MB{gpu}.")
 
 
 if __name__ == "__main__":

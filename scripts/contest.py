@@ -5,30 +5,39 @@ import itertools
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
 import amm_jax
+from amm_jax.config.run import Run
 from amm_jax.config.training import Train
 from amm_jax.data.dataset import Rows
 from amm_jax.models import tensors
 from amm_jax.models.architecture import Variables, with_precision
-from amm_jax.models.model import Model, adopt
+from amm_jax.models.model import Model, adopt, map_pixels
+from amm_jax.runtime import devices
 from amm_jax.runtime.train import Job, train
 from amm_jax.training import Recipe, State, Trainer
 
 Shape = tuple[int, int, int]
 Runs = dict[str, Callable[[], Any]]
+Marks = list[tuple[int, float]]  # the steps that a call took, and when it ended
+OURS, OURS_BFLOAT16, OURS_DEFAULT = "ours float32", "ours bfloat16", "ours default"
 CIFAR = (32, 32, 3)
 KINDS = ("training", "forging step", "signals", "gradient norms")
 FLAX, CONVERTED = "resnet18 in nn.Conv", "resnet18 from PyTorch"
-REPEATS = 3
+REPEATS = 2
 _SLOW_RATE = 3e-6  # so that rounding does not grow from step to step
 _SLOW_SECONDS = 4  # one timed run of so long will do
 EPSILON = 8 / 255  # a few steps at 4/255 end between two levels, where rounding may go either way
+
+
+class Timing(NamedTuple):
+    ms: dict[str, float]  # of each contender, for 128 images and one step
+    compiling: float  # amm-jax's, in seconds
 
 
 def race(
@@ -79,6 +88,22 @@ def _train(
     return done[0]
 
 
+def _marked_training(
+    trainer: Trainer, images: np.ndarray, labels: np.ndarray, start: Variables | None = None
+) -> tuple[State, Marks]:
+    """One model on each device."""
+    marks: Marks = []
+    state = _train(
+        trainer,
+        images,
+        labels,
+        jax.local_device_count(),
+        start,
+        lambda count: marks.append((count, time.perf_counter())),
+    )
+    return state, marks
+
+
 def recipe_with(**changes: object) -> Recipe:
     return Recipe(**Train().recipe() | changes)
 
@@ -89,11 +114,10 @@ def train_models(
     labels: np.ndarray,
     recipe: Recipe,
     count: int,
-    precision: str = "float32",
 ) -> State:
     """The audit's training path, from initialisation to weights on the host, without the disk."""
     trainer = Trainer(
-        with_precision(model.architecture, precision),
+        model.architecture,
         recipe,
         images.shape[1:],
         len(images) // recipe.batch_size,
@@ -144,10 +168,10 @@ class Contest:
         self.theirs = {
             title: Baseline(self.network, shape, style, batch) for title, style in styles.items()
         }
-        self.precisions = ("float32", "bfloat16") if "authors" in styles else ("float32",)
+        self.all_precisions = "authors" in styles
 
-    def time_steps(self, steps: int) -> tuple[dict[str, float], float]:
-        """As `time("training")`, without what a run does once: drawing and moving the weights.
+    def time_steps(self, steps: int) -> Timing:
+        """As `time("training")`, without augmentation, and with the check in the timed run.
 
         Both sides descend from the same weights on one batch, and must lower its loss alike.
         """
@@ -159,15 +183,7 @@ class Contest:
             epochs=steps, batch_size=self.batch, optimizer=_slow_sgd, flip=False, shift=0
         )
         trainer = Trainer(self.model.architecture, recipe, self.shape, 1)
-        ours: list[tuple[int, float]] = []
-        state = _train(
-            trainer,
-            x,
-            y,
-            jax.local_device_count(),
-            self.model.variables,
-            lambda count: ours.append((count, time.perf_counter())),
-        )
+        state, ours = _marked_training(trainer, x, y, self.model.variables)
 
         other = Baseline(self.network, self.shape, Style(True), self.batch, _SLOW_RATE)
         theirs, losses = [(0, time.perf_counter())], []
@@ -177,14 +193,10 @@ class Contest:
         fall = losses[0] - losses[-1]
         require(np.isclose(losses[0] - state.loss, fall, rtol=0.1, atol=0), "the training loss")
 
-        def best(marks: list[tuple[int, float]]) -> float:
-            calls = itertools.pairwise(marks[1:])  # the first call compiles
-            seconds = min((end - began) / count for (_, began), (count, end) in calls)
-            return 128e3 * seconds / self.batch
+        ms = {OURS: self._step_ms(ours), "float32": self._step_ms(theirs)}
+        return Timing(ms, ours[1][1] - ours[0][1])
 
-        return {"ours float32": best(ours), "float32": best(theirs)}, ours[1][1] - ours[0][1]
-
-    def time_forging(self, steps: int, repeats: int) -> tuple[dict[str, float], float]:
+    def time_forging(self, steps: int, repeats: int) -> Timing:
         """As `time("forging step")`, with one step to compile and to compare, pixel by pixel.
 
         In a deep random network, one step's rounding changes the direction of all the later ones.
@@ -193,7 +205,7 @@ class Contest:
         def runs(steps: int) -> Runs:
             x, y = self.images, self.labels
             return {
-                "ours float32": lambda: amm_jax.forge(self.model, x, y, EPSILON, steps).images,
+                OURS: lambda: amm_jax.forge(self.model, x, y, EPSILON, steps).images,
                 "float32": lambda: self.theirs["float32"].forge(x, y, steps, EPSILON),
             }
 
@@ -201,62 +213,68 @@ class Contest:
         require(np.isclose(*forged.values(), rtol=0, atol=1e-3).mean() > 0.95, "forging")
         best = race(runs(steps), repeats)[0]
         ms = {name: 128e3 * seconds / steps / len(self.images) for name, seconds in best.items()}
-        return ms, first["ours float32"]
+        return Timing(ms, first[OURS])
 
-    def time(self, kind: str, steps: int) -> tuple[dict[str, float], float]:
-        """Milliseconds for 128 images and one step, and amm-jax's compile time in seconds."""
-        model, x, y, models = self.model, self.images, self.labels, jax.local_device_count()
+    def time(self, kind: str, steps: int) -> Timing:
+        """`steps` is for training and forging."""
         if kind == "training":
-            pixels, y = self.pixels[: steps * self.batch], y[: steps * self.batch]
-            epochs = steps * self.batch // len(y)
-            recipe, work = (
-                recipe_with(epochs=epochs, batch_size=self.batch, learning_rate=0.01),
-                epochs * len(y),
-            )
-            ours = {
-                p: functools.partial(train_models, model, pixels, y, recipe, models, p)
-                for p in self.precisions
-            }
-            theirs = {
-                title: functools.partial(b.train, pixels, y, epochs)
-                for title, b in self.theirs.items()
-            }
-        elif kind == "forging step":
-            x, y = x[:256], y[:256]
-            work = steps * len(x)
-            ours = {
-                p: functools.partial(amm_jax.forge, model, x, y, EPSILON, steps, precision=p)
-                for p in self.precisions
-            }
+            return self._time_training(steps)
+        model, x, y = self.model, self.images, self.labels
+        ours: Runs
+        if kind == "forging step":
+            each = devices.default_batch_size(map_pixels(model, self.shape))
+            count = max(self.batch, each * jax.local_device_count())
+            x, y = x[:count], y[:count]
+            forge = functools.partial(amm_jax.forge, model, x, y, EPSILON, steps)
+            ours = {OURS: functools.partial(forge, precision="float32")}
+            ours |= {OURS_DEFAULT: forge} if self.all_precisions else {}
             theirs = {
                 title: functools.partial(b.forge, x, y, steps, EPSILON)
                 for title, b in self.theirs.items()
             }
+            work = dict.fromkeys(ours | theirs, steps * len(x))
         else:
-            function, work = (
-                amm_jax.margins if kind == "signals" else amm_jax.input_gradient_norm,
-                len(x),
-            )
-            ours = {"float32": functools.partial(function, model, x, y)}
+            function = amm_jax.margins if kind == "signals" else amm_jax.input_gradient_norm
+            ours = {OURS: functools.partial(function, model, x, y)}
             theirs = {
                 title: functools.partial(b.margins if kind == "signals" else b.norms, x, y)
                 for title, b in self.theirs.items()
             }
+            work = dict.fromkeys(ours | theirs, len(x))
             if "authors" in theirs:  # one image at a time, so fewer of them
                 theirs["authors"] = functools.partial(theirs["authors"].func, x[:32], y[:32])
-        best, first, results = race({f"ours {p}": run for p, run in ours.items()} | theirs)
-        if kind == "training":
-            self.check_training()
-        else:
-            for title in {"float32", "compiled"} & results.keys():
-                self._check(kind, results["ours float32"], results[title], x, y)
-        amounts = dict.fromkeys(best, work) | {
-            f"ours {p}": work * (models if kind == "training" else 1) for p in ours
-        }
-        amounts |= {"authors": 32} if kind in KINDS[2:] else {}
-        return {name: 128e3 * seconds / amounts[name] for name, seconds in best.items()}, first[
-            "ours float32"
-        ]
+                work["authors"] = 32
+        best, first, results = race(ours | theirs)
+        for own, title in itertools.product(ours, {"float32", "compiled"} & results.keys()):
+            self._check(kind, results[own], results[title], x, y)
+        return Timing({name: 128e3 * best[name] / work[name] for name in best}, first[OURS])
+
+    def _time_training(self, steps: int) -> Timing:
+        """With augmentation, and without what a run does once: drawing and moving the weights."""
+        self.check_training()
+        x, y = self.pixels[: self.batch], self.labels[: self.batch]
+        recipe = recipe_with(epochs=steps, batch_size=self.batch, learning_rate=0.01)
+
+        def ours(precision: str) -> tuple[float, float]:
+            trainer = Trainer(
+                with_precision(self.model.architecture, precision), recipe, self.shape, 1
+            )
+            marks = _marked_training(trainer, x, y)[1]
+            return self._step_ms(marks), marks[1][1] - marks[0][1]
+
+        few = max(2, steps // 8)  # PyTorch's steps cost the same however many follow
+        best = race({t: functools.partial(b.train, x, y, few) for t, b in self.theirs.items()})[0]
+        ms = {title: 128e3 * seconds / few / self.batch for title, seconds in best.items()}
+        ms[OURS], compiling = ours("float32")
+        if self.all_precisions:
+            ms[OURS_BFLOAT16] = ours("bfloat16")[0]
+            ms[OURS_DEFAULT] = ms[f"ours {Run().training_precision}"]
+        return Timing(ms, compiling)
+
+    def _step_ms(self, marks: Marks) -> float:
+        calls = itertools.pairwise(marks[1:])  # the first call compiles
+        seconds = min((end - began) / count for (_, began), (count, end) in calls)
+        return 128e3 * seconds / self.batch
 
     def check_training(self) -> None:
         """The timed runs draw their own batches. Here both sides take three steps on the same."""
@@ -266,7 +284,8 @@ class Contest:
         x, y = self.pixels[:16], self.labels[:16]
         steady = recipe_with(epochs=10**6, learning_rate=RATE, warmup=0, flip=False, shift=0)
         trainer = Trainer(self.model.architecture, steady, self.shape, 1)
-        variables, step = self.model.variables, jax.jit(trainer.step)
+        variables = self.model.variables
+        step = jax.jit(trainer.step, compiler_options=devices.QUICK_COMPILE)
         optimizer = steady.transformation(trainer.steps).init(variables["params"])
         state, other = (
             State(variables, optimizer, np.float32(0)),

@@ -117,7 +117,8 @@ def folded(network: nn.Module, example: Tensor) -> nn.Module:
     def record(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
         if isinstance(module, nn.Conv2d):
             outputs[module] = output
-        elif isinstance(module, nn.BatchNorm2d):
+        # A map that has changed in place, as by a shortcut, is no longer the convolution's output.
+        elif isinstance(module, nn.BatchNorm2d) and not arguments[0]._version:
             inputs[module] = arguments[0]
 
     with torch.no_grad(), nn.modules.module.register_module_forward_hook(record):
