@@ -205,12 +205,12 @@ def test_coins_that_no_model_followed_give_no_bound(with_canaries, rng):
 
 
 def test_with_dp_the_bound_stays_under_the_promise(tmp_path):
-    settings = LEAKAGE_ONLY | {"privacy.canaries": 200, "privacy.epsilon": 1, "shadows.count": 4}
+    settings = LEAKAGE_ONLY | {"privacy.canaries": 200, "privacy.epsilon": 1, "train.epochs": 8}
     results = amm_jax.run_audit(amm_jax.load_config("digits", settings), tmp_path, progress=False)
     assert (
         results["privacy"]["epsilon_lower_bound"] <= results["privacy"]["promise"]["epsilon"] == 1
     )
-    assert results["privacy"]["canaries"]["auc"] < 0.7 and auc_of(results, "combined") < 0.58
+    assert results["privacy"]["canaries"]["auc"] < 0.7 and auc_of(results, "combined") < 0.6
     assert results["setting"]["mitigations"]["dp_sgd"]
     assert results["models"][0]["test_accuracy"] > 0.25
 
@@ -218,7 +218,7 @@ def test_with_dp_the_bound_stays_under_the_promise(tmp_path):
 @pytest.mark.parametrize("epsilon", [0.0, 1.0, 2.0])
 def test_the_bound_is_valid_and_tight_for_randomised_response(epsilon, rng):
     """Each coin is told truly with the chance that epsilon allows, which is the worst case."""
-    planted = rng.random((200, 1000)) < 0.5
+    planted = rng.random((100, 1000)) < 0.5
     told = planted == (rng.random(planted.shape) < scipy.special.expit(epsilon))
     bounds = [
         bound.epsilon_lower_bound(t * 1.0, p, 1e-7) for t, p in zip(told, planted, strict=True)

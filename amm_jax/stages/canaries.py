@@ -82,6 +82,11 @@ def assess(
         "but their own, yet they change the model: take its accuracy and its ordinary leakage from "
         "a run without them."
     )
+    if figures.tpr_at_fpr["0.01"] is None:
+        notes.append(
+            f"The coins left {figures.negatives} canaries out, and their TPR at 1% FPR needs 100. "
+            "Raise privacy.canaries to 250 for that."
+        )
     warnings = []
     if promise is not None and least > promise.epsilon:
         warnings.append(
