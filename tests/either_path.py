@@ -10,7 +10,6 @@ import jax
 from jax._src.interpreters import mlir
 
 from amm_jax.cli import main
-from amm_jax.runtime import devices
 
 PLATFORMS = ("cuda", "tpu")
 lower = mlir.lower_jaxpr_to_module
@@ -28,8 +27,6 @@ if __name__ == "__main__":
     path = sys.argv.pop(1)
     if path == "accelerator":
         if jax.default_backend() == "cpu":
-            devices.QUICK_COMPILE["xla_backend_optimization_level"] = 0  # there is little to run
-            jax.config.update("jax_disable_most_optimizations", True)
             jax.default_backend = lambda: "gpu"
         mlir.lower_jaxpr_to_module = lower_for_all
     main()
