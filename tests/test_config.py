@@ -80,4 +80,4 @@ def test_the_command_line_exits_with_2_and_one_line():
 def test_the_docs_list_every_key():
     text = (Path(__file__).parent.parent / "docs/configuration.md").read_text()
     documented = set(re.findall(r"`([\w.]+)`", text))
-    assert [key for key in reading._keys() if "." in key and key not in documented] == []
+    assert [key for key in reading.known_keys() if "." in key and key not in documented] == []
