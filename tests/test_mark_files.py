@@ -262,11 +262,13 @@ def test_a_newer_format_asks_for_an_upgrade_and_line_endings_do_not_count(saved)
         amm_jax.load_marks(path)
 
 
-def test_a_run_and_its_checkpoint_are_models(saved, small_run):
+def test_a_run_and_its_checkpoint_are_models(saved, small_run, tmp_path):
     marked, run = saved[0], small_run[0]
     expected = amm_jax.prove(amm_jax.load_run(run).target, marked).z
     (checkpoint,) = (run / "checkpoints").glob("target-*")
     assert amm_jax.prove(run, marked).z == amm_jax.prove(checkpoint, marked).z == expected
+    only_trained = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("*.npz"))
+    assert amm_jax.prove(only_trained, marked).z == expected
     with pytest.raises(InputError, match="its own settings"):
         amm_jax.prove(run, marked, settings=["data.crop=0.9"])
     with pytest.raises(InputError, match="no setting seed"):

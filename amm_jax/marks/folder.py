@@ -113,7 +113,7 @@ def write_records(folder: Path, manifest: Manifest, receipt: Receipt) -> None:
 
 
 def _kept(path: Path) -> bytes:
-    if not path.exists():
+    if not path.is_file():
         raise altered(path, "is missing")
     return read_file(path)
 
@@ -148,7 +148,7 @@ def _published(folder: Path, manifest: Manifest) -> list[Path]:
 def read(folder: Location) -> Contents:
     """`publish/` may be gone, but if it is there it must be as it was written."""
     path = Path(folder).expanduser().resolve()
-    if not (path / PRIVATE / MANIFEST).exists():
+    if not (path / PRIVATE / MANIFEST).is_file():
         raise InputError(
             f"{path} holds no marks: it has no {PRIVATE}/{MANIFEST}. Give the --out folder of "
             "amm-jax mark."

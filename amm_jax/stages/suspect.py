@@ -5,12 +5,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from etils import epath
+
+from amm_jax import storage
 from amm_jax.config import Config, load_config
 from amm_jax.data.pixels import Format
 from amm_jax.errors import InputError
 from amm_jax.models import loading
 from amm_jax.progress import Progress
-from amm_jax.runtime.folder import MARKER, absolute
+from amm_jax.runtime.folder import CALIBRATION, MARKER
 from amm_jax.stages.load import reading_of
 from amm_jax.stages.stored import FinishedAudit
 from amm_jax.stages.target import TargetFiles, described_input
@@ -30,11 +33,21 @@ class Suspect(NamedTuple):
     load: Callable[[tuple[int, ...]], Any]  # given the shape of its input
 
 
-def _of_run(folder: str, settings: Mapping[str, Any]) -> Suspect:
+def _of_audit(folder: str, settings: Mapping[str, Any]) -> Suspect:
     if settings:
-        raise InputError(f"A run folder brings its own settings: remove {', '.join(settings)}.")
+        raise InputError(f"An audit brings its own settings: remove {', '.join(settings)}.")
     audit = FinishedAudit(folder, UserCode(), Progress(False))
     return Suspect(audit.reading, lambda _: audit.model(audit.header.subjects.target[0]).load())
+
+
+def _trained_target(run: epath.Path) -> str:
+    """The checkpoint in a folder of `amm-jax train`."""
+    found = [one for one in storage.children(run / "checkpoints") if one.name.startswith("target-")]
+    if len(found) != 1:
+        raise InputError(
+            f"{run} holds no finished audit, and {len(found)} trained targets. Give one checkpoint."
+        )
+    return str(found[0])
 
 
 def _of_config(config: Config, given: Any = None) -> Suspect:
@@ -64,8 +77,11 @@ def find(model: Any, settings: Mapping[str, Any]) -> Suspect:
     name = os.fspath(model)
     if name.endswith(".toml"):
         return _of_config(load_config(name, settings))
-    if (absolute(name) / MARKER).exists():
-        return _of_run(name, settings)
+    folder = storage.absolute(name)
+    if storage.exists(folder / CALIBRATION):
+        return _of_audit(name, settings)
+    if storage.exists(folder / MARKER):
+        name = _trained_target(folder)
     is_code = re.fullmatch(r".+:\w+", name) and not os.path.exists(name)
     target = {"factory" if is_code else "path": name}
     return _of_config(load_config({"data": _UNREAD_DATA, "target": target}, settings))
