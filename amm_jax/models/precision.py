@@ -20,7 +20,7 @@ def _architecture(model: object) -> object:
 
 
 def for_forging(setting: str, target: object) -> str:
-    """`auto` is bfloat16 where that was measured to be faster, and to give the same forgeries."""
+    """`auto` is bfloat16 where that was measured to be faster, and to forge as strongly."""
     if setting != "auto":
         return setting
     network = _architecture(target)
