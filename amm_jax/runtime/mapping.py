@@ -11,14 +11,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from amm_jax import compiling
 from amm_jax.models.model import calls_host, is_traced
 from amm_jax.program import Program
 from amm_jax.runtime import devices, hosts
 
 # A call allocates its working memory afresh, so cheap functions take several batches a call.
 _BATCHES_PER_CALL = 8
-# With so few numbers in an image and in the models, compiling takes longer than running.
-_TINY_IMAGE, _TINY_MODEL = 256, 2**18
+# With so few numbers in an image and in each layer, compiling takes longer than running.
+_TINY_IMAGE, _TINY_LAYER = 256, 2**17
 _UNEVEN = 1.25  # the busiest device may have so many times an even share
 
 
@@ -56,7 +57,7 @@ def _compiled(
     specs = (PartitionSpec(), PartitionSpec("device"), rows)
     return jax.jit(
         jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False),
-        compiler_options=devices.QUICK_COMPILE if tiny else None,
+        compiler_options=compiling.QUICK if tiny else None,
     )
 
 
@@ -113,7 +114,7 @@ def map_records(
     local = int(working[host])
     mesh = _mesh(local)
     shared = jax.tree.map(lambda leaf: _replicated(leaf, mesh), shared)
-    weights = sum(leaf.size for leaf in jax.tree.leaves(shared))
+    weights = max((leaf.size for leaf in jax.tree.leaves(shared)), default=0)
     batches_per_call = 1 if program.slow else _BATCHES_PER_CALL
     capacity = batches_per_call * local * batch_size
     parts = []
@@ -122,7 +123,7 @@ def map_records(
         counts = (-(-size // batch_size) + local - 1 - np.arange(local, dtype=np.int32)) // local
         rows = (_padded(np.asarray(c[start : start + size]), capacity) for c in columns)
         batches = tuple(r.reshape(batches_per_call, local, batch_size, *r.shape[1:]) for r in rows)
-        tiny = batches[0][0, 0, 0].size <= _TINY_IMAGE and weights <= _TINY_MODEL
+        tiny = batches[0][0, 0, 0].size <= _TINY_IMAGE and weights <= _TINY_LAYER
         out = _compiled(program.function, program.static, tiny, mesh)(shared, counts, batches)
         parts.append(
             jax.tree.map(
