@@ -1,11 +1,15 @@
 """The leakage verdict is right both ways, and `combined` is fitted on other records alone."""
 
+import shutil
+
 import numpy as np
 import pytest
+from conftest import finish, start
 from test_attacks import simulate
 
 from amm_jax import metrics
 from amm_jax.report.findings import Records
+from amm_jax.results import Leakage
 from amm_jax.scores import attacks
 from amm_jax.scores.combined import combined
 from amm_jax.stages import calibrate, evaluate, signal_examples, verdict
@@ -92,3 +96,26 @@ def test_combined_does_not_learn_sides_that_differ_only_in_difficulty(rng):
         margins -= 3 * is_member  # a score that read the shadows alone would have 0.85
     values = scored(signals, is_member).scores["combined"]
     assert metrics.auc(values[is_member], values[~is_member]) < 0.52
+
+
+@pytest.mark.parametrize(
+    ("shown", "found", "passed"),
+    [
+        (True, 0.05, True),
+        (True, 0.051, False),
+        (False, 0.01, True),
+        (None, 0.0, False),
+        (False, None, False),
+    ],
+)
+def test_the_gate_passes_only_a_measured_rate_within_its_limit(shown, found, passed):
+    leakage = Leakage(score="s", shown=shown, verdict="", reason="", tpr_at_fpr={"0.01": found})
+    assert verdict.gate(leakage, 0.05).passed is passed
+
+
+def test_a_failed_gate_exits_with_3_after_the_report(small_run, small_file, tmp_path):
+    out = shutil.copytree(small_run[0], tmp_path / "run")
+    (out / "report.html").unlink()
+    command = ("audit", small_file, "--out", out, "--set", "report.fail_above=0")
+    assert "GATE FAILED" in finish(start(*command), code=3)
+    assert "over the limit" in (out / "report.html").read_text()

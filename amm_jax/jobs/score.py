@@ -1,7 +1,6 @@
 """Attacks on signals that some other framework, or an earlier audit, computed."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ def score_signals(
     own = [attack_scores.custom(name, attack, queries) for name, attack in (attacks or {}).items()]
     known = [*published, *own, combined(queries, published)]
 
-    found = read_signals(Path(signals), target, kind)
+    found = read_signals(signals, target, kind)
     margins = found.signals
     in_mask = np.asarray(margins.in_mask)
     notes = list(found.notes)
@@ -67,7 +66,9 @@ def score_signals(
             records,
             trials,
             Doubts(),
-            setting=Setting(data=name, shadows=len(in_mask), records=len(found.ids)),
+            setting=Setting(
+                data=name, shadows=len(in_mask), records=len(found.ids), date=describe.today()
+            ),
             calibration=describe.calibration(scores, examples.fitted, bool(examples.stand_in)),
             warnings=[],
             notes=notes,

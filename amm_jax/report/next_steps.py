@@ -55,7 +55,8 @@ def _reduce(results: Results) -> Step:
         text = "DP-SGD with a smaller privacy ε leaks less. Weigh that against accuracy"
     else:
         text = "That takes new training. See what DP-SGD and other mitigations cost in accuracy"
-    return Step("Reduce the leak", f"{text} (docs/mitigations.md).", "amm-jax sweep mitigations")
+    command = "amm-jax sweep mitigations --set base=YOUR.toml --out DIR"
+    return Step("Reduce the leak", f"{text} (docs/mitigations.md).", command)
 
 
 def _canaries(results: Results) -> Step:

@@ -10,6 +10,7 @@ import numpy as np
 import amm_jax
 from amm_jax.config import Config
 from amm_jax.data.dataset import Dataset
+from amm_jax.models import precision
 from amm_jax.report.findings import Records, Trial
 from amm_jax.results import Calibration, Flagged, Mfd, Mitigations, Results, Setting
 from amm_jax.runtime.folder import FORMAT
@@ -31,6 +32,10 @@ def short_name(source: str) -> str:
         .name.encode(errors="backslashreplace")
         .decode()
     )
+
+
+def today() -> str:
+    return datetime.datetime.now(datetime.UTC).date().isoformat()
 
 
 def records_of(data: Dataset, sample: Sample, honest: Trial) -> Records:
@@ -58,7 +63,7 @@ def setting(
         model=short_name(inputs.model_name or "your model"),
         title=config.report.title,
         digest=models.target.content or models.target.digest,
-        date=datetime.datetime.now(datetime.UTC).date().isoformat(),
+        date=today(),
         given_target=inputs.target is not None,
         mitigations=mitigations,
         members=len(inputs.split.members),
@@ -70,7 +75,9 @@ def setting(
         reference_steps=sum(made.steps for made in models.references),
         steps=config.forge.steps,
         norm=config.forge.norm,
-        precision=config.run.precision,
+        precision=precision.summary(
+            config.run.precision, models.target.load(), inputs.making, bool(plan.forgers)
+        ),
         seed=config.seed,
         hardware=hardware(),
     )

@@ -29,6 +29,8 @@ def write_split(folder: RunFolder, data: Dataset, split: Split, sample: Sample) 
     role[split.non_members] = "non-member"
     role[split.population] = "population"
     role[split.spare] = "spare"
+    role[split.canaries] = "canary, left out"
+    role[split.planted("target")] = "canary, trained on"
     role[split.repeats] = "repeat"
     scored = np.isin(np.arange(len(data)), sample.records.rows)
     folder.write("split.csv", to_csv({"id": data.ids, "role": role, "scored": scored}))
