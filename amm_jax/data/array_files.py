@@ -86,7 +86,7 @@ def read_npz(path: Path, white: int | None) -> Dataset:
         return _dataset(_pairs(arrays), arrays, arrays.__getitem__, path, white)
 
 
-def _load(file: Path) -> np.ndarray:
+def mapped(file: Path) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(file, "r")
     except Exception as error:  # a damaged header fails in numpy's parser, in many ways
@@ -132,4 +132,4 @@ def read_npy(path: Path, white: int | None) -> Dataset:
         own = _beside(images[0], files)
         named = {file.stem: file for file in files if file not in own.values()} | own
         pairs = {"": ("images", "labels")}
-    return _dataset(pairs, named, lambda key: _load(named[key]), path, white)
+    return _dataset(pairs, named, lambda key: mapped(named[key]), path, white)

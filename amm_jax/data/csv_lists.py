@@ -23,6 +23,7 @@ _ROLES = {
     "label": {"label", "class", "target", "category"},
     "id": {"id"},
 }
+SUFFIXES = (".csv", ".tsv", ".txt")
 _MAX_BYTES = 2**29
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _ESCAPED = re.compile(r"'(?=\s*[=+\-@]|[\t\r])")  # so that no spreadsheet runs it as a formula
@@ -74,15 +75,15 @@ def _columns(path: Path, header: list[str], rows: dict[int, list[str]]) -> _Tabl
     return table
 
 
-def _table(path: Path) -> _Table:
-    """The rows under the header. Empty rows are passed over."""
+def _find_table(path: Path, roles: tuple[str, ...]) -> _Table | None:
+    """The rows under the header that has `roles`. Empty rows are passed over."""
     text = _text(path)
     for delimiter in ",;\t|":
         reader = csv.reader(
             io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=delimiter != "\t"
         )
         for _, header in zip(range(20), reader, strict=False):
-            if not (_places(header, "path") and _places(header, "label")):
+            if not all(_places(header, role) for role in roles):
                 continue
             rows = {}
             for row in reader:
@@ -94,9 +95,14 @@ def _table(path: Path) -> _Table:
                 if any(map(str.strip, row)):
                     rows[reader.line_num] = row
             return _columns(path, header, rows)
-    raise InputError(
-        f"{path} has no header row with the columns path and label (and, if it is known, member)."
-    )
+    return None
+
+
+def _table(path: Path, *roles: str) -> _Table | None:
+    try:
+        return _find_table(path, roles)
+    except csv.Error as error:
+        raise InputError(f"Cannot read {path}: {error}. Save it as CSV UTF-8.") from error
 
 
 def unescaped(cell: str) -> str:
@@ -170,17 +176,34 @@ def _require_one_spelling(
                 )
 
 
-def list_csv(path: Path) -> Listing:
-    """Paths are relative to the CSV file."""
-    try:
-        table = _table(path)
-    except csv.Error as error:
-        raise InputError(f"Cannot read {path}: {error}. Save it as CSV UTF-8.") from error
+def _files(path: Path, table: _Table) -> tuple[list[Path], list[str]]:
+    """And their ids."""
     check_count(len(table.lines), path)
     found = [_file(path, *row) for row in zip(table.lines, table.roles["path"], strict=True)]
-    files = [file for file, _ in found]
-    given = table.roles.get("id", [""] * len(files))
+    given = table.roles.get("id", [""] * len(found))
     ids = [unescaped(own) or name for own, (_, name) in zip(given, found, strict=True)]
+    return [file for file, _ in found], ids
+
+
+def list_paths(path: Path) -> Listing | None:
+    """None unless the list has paths and no labels."""
+    table = _table(path, "path", "label") or _table(path, "path")
+    if table is None or any(table.roles.get("label", ())):
+        return None
+    files, ids = _files(path, table)
+    notes = names.unread_note("columns", list(table.others), path.name)
+    return Listing(files, ids, np.zeros(len(files), int), notes=notes)
+
+
+def list_csv(path: Path) -> Listing:
+    """Paths are relative to the CSV file."""
+    table = _table(path, "path", "label")
+    if table is None:
+        raise InputError(
+            f"{path} has no header row with the columns path and label (and, if it is known, "
+            "member)."
+        )
+    files, ids = _files(path, table)
     labels = _labels(path, table, files)
     is_member, read = membership.find(
         {

@@ -76,14 +76,26 @@ def _notes(tree: Tree, unlabelled: list[str]) -> tuple[str, ...]:
     return (*notes, *names.unread_note("run folders", runs, tree.root.name))
 
 
-def list_folder(tree: Tree, depth: int | None = None) -> Listing:
-    """Class folders: alone, under parts such as `train/`, or under `members/`, `non_members/`."""
+def _require_readable(tree: Tree) -> None:
     for file in tree.others:
         if file.suffix.lower() in _UNREADABLE_IMAGES:
             raise InputError(
                 f"{file}: {file.suffix.lower()} images cannot be read. Convert them to PNG."
             )
     check_count(len(tree.images), tree.root)
+
+
+def list_images(tree: Tree) -> Listing:
+    """Without labels."""
+    _require_readable(tree)
+    paths, files = zip(*_spelled(tree), strict=True)
+    ids = list(map("/".join, paths))
+    return Listing(list(files), ids, np.zeros(len(ids), int), notes=_notes(tree, []))
+
+
+def list_folder(tree: Tree, depth: int | None = None) -> Listing:
+    """Class folders: alone, under parts such as `train/`, or under `members/`, `non_members/`."""
+    _require_readable(tree)
     annotated = _annotations(tree)
     images = [
         ("/".join(path), file, (*path[:-2], annotated[file]) if file in annotated else path[:-1])

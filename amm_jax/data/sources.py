@@ -20,6 +20,7 @@ from amm_jax.data import (
     sides,
     svhn,
     tree,
+    unlabelled,
 )
 from amm_jax.data.dataset import Dataset, Rows, check_size
 from amm_jax.data.pixels import Format
@@ -83,7 +84,7 @@ def _parquet(files: list[Path], source: Path, wanted: Format, cache: Path) -> Da
 
 def _file(path: Path, wanted: Format, cache: Path) -> Dataset:
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv", ".txt"):
+    if suffix in csv_lists.SUFFIXES:
         return _decoded(csv_lists.list_csv(path), wanted, cache)
     if suffix == ".parquet":
         return _parquet([path], path, wanted, cache)
@@ -161,6 +162,17 @@ def load(source: str, wanted: Format, cache: Path) -> Dataset:
         error.args = (names.valid(str(error)),)
         raise
     return dataclasses.replace(data, notes=tuple(map(names.valid, data.notes)))
+
+
+def load_unlabelled(path: Path, wanted: Format, cache: Path) -> Dataset | None:
+    """None if `path` is not one of the forms without labels."""
+    try:
+        found = unlabelled.find(path, wanted.white)
+        if isinstance(found, listing.Listing):
+            return _decoded(found, wanted, cache)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    return None if found is None else _fitted(found, wanted, path)
 
 
 def load_sides(members: str, non_members: str, wanted: Format, cache: Path) -> Dataset:

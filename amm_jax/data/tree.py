@@ -37,7 +37,7 @@ def _hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def _is_image(name: str) -> bool:
+def is_image(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in _IMAGES
 
 
@@ -53,7 +53,7 @@ def walk(root: Path) -> Tree:
         folders[:] = [name for name in folders if not _hidden(name)]
         shown = [name for name in files if not _hidden(name) and name != _RUN_MARKER]
         if _RUN_MARKER in files and folder != root:
-            if any(map(_is_image, shown)):
+            if any(map(is_image, shown)):
                 raise InputError(
                     f"{folder} holds both images and a run, so it may be a class or not. Move the "
                     f"images out, or remove its {_RUN_MARKER} and use another --out."
@@ -69,7 +69,7 @@ def walk(root: Path) -> Tree:
             )
         seen.add(os.path.realpath(folder))
         for name in shown:
-            (tree.images if _is_image(name) else tree.others).append(folder / name)
+            (tree.images if is_image(name) else tree.others).append(folder / name)
         if len(tree.images) > dataset.MAX_RECORDS:
             dataset.check_count(len(tree.images), root)
     tree.others.sort()
