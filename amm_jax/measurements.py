@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from amm_jax import signals
 from amm_jax.program import Program
@@ -26,6 +26,7 @@ class Measurement(NamedTuple):
     pairs: int | None = None  # "out shadows" asks the OUT one of each of so many pairs
     uses_gradients: bool = False
     of_references: bool = False  # whether the reference models give their margins too
+    levels: UInt8[np.ndarray, " 256"] | None = None  # that replace the images' own beforehand
 
 
 class Measured(NamedTuple):

@@ -37,13 +37,13 @@ def draw_moves(seed: int, count: int, flip: bool, shift: int) -> Moves:
     )
 
 
-def distinct_moves(count: int, flip: bool, shift: int) -> Moves:
+def distinct_moves(count: int, flip: bool, shift: int, seed: int = 0) -> Moves:
     """At most `count`: no move, the mirror image if `flip`, and then random others."""
     reach = range(-shift, shift + 1)
     mirrors = (0, 1) if flip else (0,)
     shifted = np.array([(m, i, j) for m in mirrors for i in reach for j in reach if i or j], int)
     in_place = [(m, 0, 0) for m in mirrors]
-    others = np.random.default_rng(0).permutation(shifted.reshape(-1, 3))
+    others = np.random.default_rng(seed).permutation(shifted.reshape(-1, 3))
     chosen = np.vstack([in_place, others])[:count]
     return Moves(chosen[:, 0].astype(bool), chosen[:, 1:].astype(np.int32))
 

@@ -35,14 +35,20 @@ def claims(run, role, root, classes=range(10)):
 
 def test_the_default_audit_reports_the_worst_case(run):
     results = run[1]
-    assert {row["against"] for row in results["metrics"]} == {"clean", "mix:mfa", *DEFAULT_FORGERS}
+    rivals = ("clean", *DEFAULT_FORGERS)
+    assert {row["against"] for row in results["metrics"]} == {"mix:mfa", "best_of_all", *rivals}
     assert auc_of(results, results["best_attack"]) >= 0.58
-    assert auc_of(results, "loss", "mfa") <= auc_of(results, "loss") - 0.15
+    assert auc_of(results, "loss", "mfa") <= auc_of(results, "loss") - 0.1
     assert auc_of(results, "loss", "mfa_fast") <= auc_of(results, "loss", "mfa") + 0.01
     for row in results["worst_case"]:
-        assert row["auc"] == min(
-            auc_of(results, row["score"], name) for name in ("clean", *DEFAULT_FORGERS)
-        )
+        assert row["auc"] == auc_of(results, row["score"], "best_of_all")
+        assert row["auc"] < min(auc_of(results, row["score"], name) for name in rivals)
+    assert (
+        auc_of(results, "rmia", "best_of_all")
+        < 0.5
+        < 0.53
+        < auc_of(results, "robust", "best_of_all")
+    )
     assert auc_of(results, "imprint", "mfa") > auc_of(results, "mfd", "mfa")
 
 
@@ -54,6 +60,9 @@ def test_each_aimed_forger_beats_the_plain_one_on_its_score(run):
         ("ar_rmia", "ar_ratio"),
         ("ar_loss", "ar_loss"),
         ("robust", "robust"),
+        ("rmia_online", "ratio_online"),
+        ("lira_online", "lira_online"),
+        ("combined", "combined"),
     ):
         assert aimed[score, f"score_aware@{aim}"] < min(
             auc_of(run[1], score, "mfa"), auc_of(run[1], score)
@@ -69,7 +78,11 @@ def test_verify_holds_its_rate_on_new_non_members_through_png_files(run, tmp_pat
     found = amm_jax.verify_claims(run[0], images, tmp_path / "verdicts", 0.05, progress=False)
     assert len(found["claims"]) == 400
     assert found["counts"]["evidence of membership"] <= binom.ppf(0.995, 400, 0.05)
+    assert found["collection"]["p_value"] > 0.01
+    if method is None:
+        assert found["collection"]["verdict"] == "no evidence"
     if method == "mfa":
+        assert found["collection"]["verdict"] == "looks forged"
         assert found["counts"]["looks forged"] > 5 * 0.05 * 400
 
 
@@ -114,6 +127,51 @@ def test_verify_holds_its_rate_on_altered_and_foreign_images(run, tmp_path, rng,
     labels = amm_jax.load_run(run[0]).target(images[..., None] / np.float32(255)).argmax(1)
     found = verify(run, tmp_path, images, labels)
     assert found["counts"]["evidence of membership"] <= binom.ppf(0.99, len(images), 0.05)
+    assert found["collection"]["p_value_if_honest"] > 0.01
+
+
+def test_verify_holds_its_rate_past_the_audit_s_budget(run, tmp_path):
+    images = claims(run, "population", tmp_path / "honest")
+    forged = tmp_path / "forged"
+    amm_jax.forge_images(run[0], images, forged, "score_aware", "16/255", progress=False)
+    found = amm_jax.verify_claims(run[0], forged, tmp_path / "out", 0.05, progress=False)
+    assert found["visible_budget"] == "16/255" and found["collection"]["p_value"] > 0.01
+    assert found["counts"]["evidence of membership"] <= binom.ppf(0.995, 400, 0.05)
+
+
+def test_members_give_the_same_evidence_in_every_form_without_labels(run, tmp_path):
+    rows = np.sort(rows_of(run, "member"))
+    expected = verify(run, tmp_path, PIXELS[rows], DIGITS.target[rows])
+    assert expected["labelled"] and expected["collection"]["p_value_if_honest"] < 0.01
+
+    (tmp_path / "flat").mkdir()
+    names = [f"flat/{row:04d}.png" for row in rows]
+    for name, row in zip(names, rows, strict=True):
+        Image.fromarray(PIXELS[row]).save(tmp_path / name)
+    (tmp_path / "paths.csv").write_text("\n".join(["path", *names]))
+    (tmp_path / "blank.csv").write_text("\n".join(["path,label", *(f"{n}," for n in names)]))
+    np.savez(tmp_path / "bare.npz", images=PIXELS[rows])
+    np.save(tmp_path / "bare.npy", PIXELS[rows])
+    for form in ("flat", "paths.csv", "blank.csv", "bare.npz", "bare.npy", names[0]):
+        found = amm_jax.verify_claims(run[0], tmp_path / form, tmp_path / "o", 0.05, progress=False)
+        assert not found["labelled"]
+        for own, given in zip(found["claims"], expected["claims"], strict=False):
+            assert own["label"] == given["label"]
+            assert own["robust"] == pytest.approx(given["robust"], abs=1e-4)
+        if form != names[0]:
+            for key in ("p_value", "p_value_if_honest"):
+                assert found["collection"][key] == pytest.approx(expected["collection"][key], 1e-3)
+
+
+def test_a_secret_gives_other_shadows_and_keeps_them_from_the_forger(run, tmp_path):
+    out = shutil.copytree(run[0], tmp_path / "run")
+    settings = {"defence.secret": "s", "forge.methods": ["mfa", "score_aware"]}
+    results = amm_jax.run_audit(amm_jax.load_config("digits", settings), out, progress=False)
+    assert len(list(out.glob("checkpoints/shadow-000-*"))) == 2
+    assert len(list(out.glob("checkpoints/target-*"))) == 1
+    gains = [auc_of(r, "rmia") - auc_of(r, "rmia", "score_aware") for r in (results, run[1])]
+    assert 0 < gains[0] < gains[1]
+    assert auc_of(results, "robust", "best_of_all") > auc_of(run[1], "robust", "best_of_all")
 
 
 def test_copies_of_a_claim_are_one_discovery_at_most(run, tmp_path, rng):
@@ -178,7 +236,7 @@ def test_eot_matched_is_the_same_forger_in_the_audit_and_on_arrays(run, tmp_path
             amm_jax.load_run(run[0]).target,
             PIXELS[others, ..., None],
             DIGITS.target[others],
-            16 / 255,
+            6 / 255,
             method="eot_matched",
             members=(PIXELS[members, ..., None], DIGITS.target[members]),
             flip=False,

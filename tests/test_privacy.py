@@ -316,3 +316,10 @@ def test_a_given_target_gets_no_bound(with_canaries, tmp_path):
     results = amm_jax.run_audit(given, tmp_path / "out", target=target, progress=False)
     assert "privacy" not in results and results["setting"]["mitigations"] is None
     assert any(line.startswith("Canaries") for line in results["left_out"])
+
+
+def test_label_smoothing_does_not_hide_members_from_an_audit_without_shadows(tmp_path):
+    settings = {"train.label_smoothing": 0.1, "shadows.count": 0, "references.steps": 0}
+    config = amm_jax.load_config("digits", LEAKAGE_ONLY | settings | {"train.shift": 0})
+    results = amm_jax.run_audit(config, tmp_path, progress=False)
+    assert auc_of(results, "combined") > auc_of(results, "loss") + 0.06

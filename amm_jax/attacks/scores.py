@@ -135,6 +135,12 @@ def _mean_margin(
     return jnp.log(jnp.maximum(right, _TINY)) - jnp.log(jnp.maximum(wrong, _TINY))
 
 
+def mean_margin(margins: Float[Array, " m"], chosen: Bool[ArrayLike, " m"]) -> Float[Array, ""]:
+    """The margin of the mean of the chosen models' probabilities."""
+    right, wrong = (logsumexp(log_sigmoid(sign * margins), where=chosen) for sign in (1, -1))
+    return right - wrong
+
+
 def offline_log_ratio(
     target: Float[Array, "*n"], out: Float[Array, "*n"], a: Float[ArrayLike, ""]
 ) -> Float[Array, "*n"]:

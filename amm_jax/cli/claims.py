@@ -28,7 +28,9 @@ def forge(
 
 def verify(
     run: Run,
-    images: Images,
+    images: Annotated[
+        str, typer.Argument(help="A folder, a CSV list or an .npz file. Labels are optional.")
+    ],
     out: Out,
     fpr: Annotated[
         float, typer.Option(help="The share of non-members, forged ones too, that may pass.")
@@ -38,21 +40,31 @@ def verify(
     from amm_jax.jobs.verify import verify_claims
 
     found = verify_claims(run, images, out, fpr)
-    for verdict, count in found["counts"].items():
-        print(f"{count:7d}  {verdict}")
-    print(
-        f"\nThe false-positive rate of {100 * fpr:g}% holds for non-members that are honest, "
-        f"{', '.join(found['holds_for'])}; and up to {found['budget']} for these forgers: "
-        f"{', '.join(found['holds_against']) or 'none, since the audit ran none'}.\n"
+    collection = found["collection"]
+    lines = [
+        f"The collection: {collection['verdict']}.",
+        f"  p = {collection['p_value']:.2g} if its images may have been forged, and "
+        f"{collection['p_value_if_honest']:.2g} if they are as they were found.",
+        "  Neither holds against someone who picked the images after querying the model.",
+        "",
+        "The single claims:"
+        if found["labelled"]
+        else "The single claims, as the model labels them:",
+        *(f"{count:7d}  {verdict}" for verdict, count in found["counts"].items()),
+        "",
+        f"The false-positive rate of {100 * fpr:g}% holds for non-members that are honest, "
+        f"{', '.join(found['holds_for'])}; up to {found['visible_budget']} for score_aware; and "
+        f"up to {found['budget']} for these forgers: "
+        f"{', '.join(found['holds_against']) or 'none, since the audit ran none'}.",
         f"At that rate {found['tpr']:.1%} of true members show evidence, so 'no evidence' does "
-        "not mean 'not a member'.\n"
+        "not mean 'not a member'.",
         f"If all {len(found['claims'])} claims were false, up to "
-        f"{found['expected_by_chance']:.3g} would be expected to pass. "
-        f"For the batch as a whole use q_value: {found['discoveries']} of "
-        f"{found['distinct_images']} distinct images pass at a false discovery "
-        "rate of 5%.\n"
-        f"Verdicts: {os.path.join(out, 'verdicts.csv')}"
-    )
+        f"{found['expected_by_chance']:.3g} would be expected to pass. To tell which are true use "
+        f"q_value: {found['discoveries']} of {found['distinct_images']} distinct images pass at a "
+        "false discovery rate of 5%.",
+        f"Verdicts: {os.path.join(out, 'verdicts.csv')}",
+    ]
+    print("\n".join(lines))
 
 
 COMMANDS = (forge, verify)

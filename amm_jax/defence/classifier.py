@@ -9,10 +9,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from amm_jax.compiling import quickly
+
 # Examples, and the share of their class that they make up.
 Groups = Sequence[tuple[Float[np.ndarray, "_ features"], float]]
 _NETWORKS, _HIDDEN, _STEPS, _BATCH = 4, 16, 500, 128
 _DECAY = 1e-3
+_WIDTH = 40  # features are padded to so many, so that all classifiers share one compilation
 
 
 class Weights(NamedTuple):
@@ -43,13 +46,26 @@ def log_odds(classifier: Classifier, features: Float[Array, " features"]) -> Flo
     return _each(classifier, features).mean()
 
 
-# It takes longer to compile than to run.
+def all_log_odds(
+    classifier: Classifier, features: Float[np.ndarray, "n features"]
+) -> Float[np.ndarray, " n"]:
+    with jax.default_matmul_precision("highest"):
+        return np.asarray(_of_rows(classifier, features))
+
+
+_of_rows = quickly(jax.vmap(log_odds, (None, 0)))
+
+
 @jax.jit(compiler_options={"xla_backend_optimization_level": 1})
 def _train(
-    key: PRNGKeyArray, centre: Array, scale: Array, examples: Float[Array, "steps 2 b features"]
+    key: PRNGKeyArray,
+    used: int,
+    centre: Array,
+    scale: Array,
+    examples: Float[Array, "steps 2 b features"],
 ) -> Classifier:
     width, zeros = len(centre), jnp.zeros((_NETWORKS, _HIDDEN))
-    hidden = jax.random.normal(key, (_NETWORKS, width, _HIDDEN)) / width**0.5
+    hidden = jax.random.normal(key, (_NETWORKS, width, _HIDDEN)) / used**0.5
     first = Weights(jnp.zeros((_NETWORKS, width)), hidden, zeros, zeros, jnp.zeros(_NETWORKS))
     optimizer = optax.adam(optax.cosine_decay_schedule(0.03, _STEPS))
 
@@ -83,7 +99,10 @@ def fit(seed: int, positives: Groups, negatives: Groups) -> Classifier:
         )
 
     examples = np.stack([draw(positives), draw(negatives)], 1)
-    low, centre, high = np.percentile(examples[:, 0], [16, 50, 84], axis=(0, 1)).astype(np.float32)
-    return jax.device_get(
-        _train(jax.random.key(seed), centre, np.maximum((high - low) / 2, 1e-3), examples)
-    )
+    used = examples.shape[-1]
+    examples = np.pad(examples, [(0, 0)] * 3 + [(0, -used % _WIDTH)])
+    low, centre, high = np.percentile(examples[::8, 0], [16, 50, 84], (0, 1)).astype(np.float32)
+    scale = np.maximum((high - low) / 2, 1e-3)
+    weights = jax.device_get(_train(jax.random.key(seed), used, centre, scale, examples)).weights
+    weights = weights._replace(direct=weights.direct[:, :used], hidden=weights.hidden[:, :used])
+    return Classifier(centre[:used], scale[:used], weights)

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from amm_jax.compiling import quickly
+
 
 def mfd_threshold(member_log_norms: Float[ArrayLike, " n"], false_alarms: float) -> float:
     """The log norm at or under which MFD says "forged", and wrongs that share of members."""
-    return float(jnp.quantile(jnp.asarray(member_log_norms), false_alarms))
+    return float(np.quantile(np.asarray(member_log_norms), false_alarms))
 
 
 @jax.jit
@@ -28,4 +30,4 @@ def ar_mia(
     lam: Float[ArrayLike, ""],
 ) -> Float[np.ndarray, " n"]:
     """The log of tanh(lam * norm) * S, for a score S in [0, 1], in float64 to keep S's order."""
-    return np.asarray(log_weight(log_norms, lam), float) + np.asarray(log_strength, float)
+    return np.asarray(quickly(log_weight)(log_norms, lam), float) + np.asarray(log_strength, float)

@@ -7,9 +7,8 @@ learns to tell the audited images from altered ones, and from points that no ima
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, UInt8
+from jaxtyping import ArrayLike, Float, Int, UInt8
 
 from amm_jax.defence import classifier
 from amm_jax.defence.classifier import Classifier
@@ -18,18 +17,20 @@ Pixels = UInt8[np.ndarray, "n h w c"]
 _SIDE, _AXES, _CENTRES = 14, 32, 48
 _TAKEN_FOR_TYPICAL = 0.95  # the share of genuine images
 
-ALTERATIONS: dict[str, Callable[[Pixels, np.random.Generator], np.ndarray]] = {
+
+def _noisy(images: Pixels, seed: int) -> Pixels:
+    noise = 40 * np.random.default_rng(seed).standard_normal(images.shape, np.float32)
+    return (images + noise).clip(0, 255).astype(np.uint8)
+
+
+ALTERATIONS: dict[str, Callable[[Pixels, int], Pixels]] = {
     "upside down": lambda x, _: x[:, ::-1],
     "turned": lambda x, _: np.rot90(x, 1 if x.shape[1] == x.shape[2] else 2, (1, 2)),
     "inverted": lambda x, _: 255 - x,
-    "noisy": lambda x, rng: x + 40 * rng.standard_normal(x.shape, np.float32),
+    "noisy": _noisy,
     "blended": lambda x, _: x // 2 + np.roll(x, 1, 0) // 2,
     "rolled": lambda x, _: np.roll(x, max(1, x.shape[2] // 4), 2),
 }
-
-
-def altered(name: str, images: Pixels, seed: int) -> Pixels:
-    return ALTERATIONS[name](images, np.random.default_rng(seed)).clip(0, 255).astype(np.uint8)
 
 
 class Novelty(NamedTuple):
@@ -55,20 +56,27 @@ def thumbnails(summaries: np.ndarray) -> Float[np.ndarray, "n d"]:
     return summaries[:, :-2]
 
 
+def _distances(novelty: Novelty, place: np.ndarray) -> Float[np.ndarray, "centres n"]:
+    return np.array([np.linalg.norm(place - centre, axis=1) for centre in novelty.centres])
+
+
+def styles(novelty: Novelty, summaries: np.ndarray) -> Int[np.ndarray, " n"]:
+    """The cluster that each thumbnail lies in."""
+    return _distances(novelty, (thumbnails(summaries) - novelty.mean) @ novelty.axes.T).argmin(0)
+
+
 def _features(novelty: Novelty, summaries: np.ndarray) -> Float[np.ndarray, "n features"]:
     centred = thumbnails(summaries) - novelty.mean
     place = centred @ novelty.axes.T
     residual = np.linalg.norm(centred - place @ novelty.axes, axis=1)
-    nearest = np.min([np.linalg.norm(place - centre, axis=1) for centre in novelty.centres], 0)
+    nearest = _distances(novelty, place).min(0)
     sizes = np.log(np.column_stack([residual, nearest, summaries[:, -2:]]) + 2e-3)
     return np.column_stack([place, sizes]).astype(np.float32)
 
 
-_log_odds = jax.jit(jax.vmap(classifier.log_odds, (None, 0)))
-
-
 def _typicality(novelty: Novelty, summaries: np.ndarray) -> Float[np.ndarray, " n"]:
-    return np.asarray(_log_odds(novelty.typical, _features(novelty, summaries)))
+    assert novelty.typical is not None
+    return classifier.all_log_odds(novelty.typical, _features(novelty, summaries))
 
 
 def is_unlike(novelty: Novelty, summaries: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ And a forger leaves an imprint: its perturbation follows the sign of the model's
 edges then show in the image's faintest detail. A real image's detail has no such alignment.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from amm_jax.signals import Predict, example_margin
 from amm_jax.views import Image, Moves, move
 
-MOVES = 8
 # The two bands of detail: a blur's width in pixels, and the amplitude that counts as faint.
 _BANDS = ((0.8, 1 / 255), (1.5, 2 / 255))
 
@@ -25,13 +24,23 @@ class Answers(NamedTuple):
     """Axis "2" is the image as it lies, and then the mean over the moves."""
 
     target: Float[ArrayLike, "*n 2"]  # margins
-    reference: Float[ArrayLike, "*n 2"]  # the OUT shadows' mean margins
+    reference: Float[ArrayLike, "*n shadows 2"]  # the OUT shadows' margins
     denoised: Float[ArrayLike, "*n 2"]  # the target's margins without the faint detail
     imprint: Float[ArrayLike, "*n 2 bands"]  # the only answer that needs gradients
 
 
 def still_and_moved(values: Float[Array, "moves *rest"]) -> Float[Array, "2 *rest"]:
     return values.__array_namespace__().stack([values[0], values[1:].mean(0)])
+
+
+def cleaned(pixels: Any, dead_zone: Any) -> Any:
+    """Without what lies within `dead_zone` of black or white. From twice that on, unchanged.
+
+    A blank background holds nothing of a member, and would be a forger's largest canvas.
+    """
+    xp = pixels.__array_namespace__()
+    dark = xp.minimum(pixels, xp.maximum(2 * (pixels - dead_zone), 0))
+    return xp.maximum(dark, xp.minimum(2 * (dark + dead_zone) - 1, 1))
 
 
 def _blur(image: Image, sigma: float) -> Image:
@@ -70,10 +79,16 @@ def moved_margin(
 
 
 def probe(
-    predict: Predict, moves: Moves, shift: int, image: Image, label: Int[Array, ""]
+    predict: Predict,
+    moves: Moves,
+    shift: int,
+    dead_zone: float,
+    image: Image,
+    label: Int[Array, ""],
 ) -> dict[str, Array]:
     """The target's part of the answers."""
     detail = faint_detail(image)
+    image = cleaned(image, dead_zone)
 
     def ask(one: Moves) -> tuple[Array, Array, Array]:
         question = (predict, label, one, shift)

@@ -1,7 +1,7 @@
 """Forgers that ascend the defender's own score.
 
-They know the method and its parameters, and have shadows of their own. They are given neither the
-defender's shadows nor the seed of its views.
+They know the method and its parameters. Unless the audit has a secret, they also have the
+defender's shadows and views.
 """
 
 import dataclasses
@@ -12,18 +12,23 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from amm_jax.attacks.scores import offline_log_ratio
+from amm_jax.attacks.scores import mean_margin, offline_log_ratio
 from amm_jax.defence import gradient, probes, robust
 from amm_jax.defence.probes import Answers
+from amm_jax.forgery import estimate
+from amm_jax.forgery.estimate import Estimate, mean_where, running_mean, valued
 from amm_jax.forgery.forger import Forger
 from amm_jax.forgery.loop import Ascent, Step
-from amm_jax.forgery.objectives import Knowledge, Value
-from amm_jax.signals import Predict, example_margin
-from amm_jax.views import Image, Moves, draw
+from amm_jax.forgery.objectives import Knowledge
+from amm_jax.signals import example_gradient_norm, example_margin
+from amm_jax.views import Image, Moves
 
-# Each attack's smooth stand-in: the target's margin, its gap to the shadows', or RMIA's ratio.
-FAMILIES = ("loss", "gap", "ratio")
-_MARGIN_MEMORY, _SLOPE_MEMORY = 0.7, 0.85
+# Each attack's smooth stand-in: the target's margin, its gap to the OUT shadows', RMIA's ratio in
+# both forms, LiRA's likelihood ratio, and the tempered ratio that leads `combined`.
+FAMILIES = ("loss", "gap", "ratio", "ratio_online", "lira_online", "combined")
+_TEMPERED = (1.0, 1.5)  # the level and the temperature
+_ASSUMED_GAIN = 2.0  # of an IN shadow's margin, for a forger who has none
+_SLOPE_MEMORY = 0.85
 _IMPRINT_SLOPE = 0.25  # in full, its steep gradient would set the sign of every pixel's step
 
 
@@ -37,92 +42,122 @@ class AttackAim(NamedTuple):
     a: Float[ArrayLike, ""]
     spread: Float[ArrayLike, ""]  # of the OUT margins
     ratios: Float[ArrayLike, " knots"]  # quantiles of RMIA's log ratio over the population
+    in_spread: Float[ArrayLike, ""] = 1.0
+    views: Moves | None = None  # if the attack reads more than the image as it lies
 
 
-def attack_score(knowledge: Knowledge, image: Image, step: Step) -> Value:
+def _stretched(log_ratio: Array) -> Array:
+    return jnp.arcsinh(1e4 * log_ratio)
+
+
+def _online_log_ratio(target: Array, shadows: Float[Array, " m"], seen: Bool[Array, " m"]) -> Array:
+    """Without IN shadows, the offline one."""
+    online = offline_log_ratio(target, mean_margin(shadows, jnp.ones_like(seen)), 1.0)
+    return jnp.where(
+        seen.any(), online, offline_log_ratio(target, mean_margin(shadows, ~seen), 0.3)
+    )
+
+
+def attack_score(
+    knowledge: Knowledge, image: Image, step: Step
+) -> tuple[Float[Array, ""], Estimate]:
     aim: AttackAim = knowledge.score
-    # One backward pass gives both the slope and the norm; a ReLU network's norm is locally flat.
-    value, slope = jax.value_and_grad(example_margin, 1)(
-        knowledge.target, stop_gradient(image), step.label
+    start, seen, _ = step.memory
+    view = step.number % start.shape[1]
+    shown = estimate.viewed(knowledge, image, view)
+    asked, log_norm = example_gradient_norm(
+        knowledge.target, shown, step.label, knowledge.gradient_norm
     )
-    value = _valued(value, jnp.vdot(slope, image))
-    out = jnp.mean(
-        jnp.stack([example_margin(shadow, image, step.label) for shadow in knowledge.shadows])
+    memory, drift, drifts = estimate.updated(
+        knowledge, step.memory, step, image, view, asked - start[0, view]
     )
-    ratio = offline_log_ratio(value, out, aim.a)
-    stretched, knots = jnp.arcsinh(1e4 * ratio), jnp.arcsinh(1e4 * jnp.asarray(aim.ratios))
-    rank = jax.nn.logsumexp(jax.nn.log_sigmoid(stretched - knots))
-    plain = jnp.stack([value, value - out, stretched])[aim.family]
-    log_strength = jnp.stack(
-        [jax.nn.log_sigmoid(value), jax.scipy.special.log_ndtr((value - out) / aim.spread), rank]
-    )[aim.family]
-    norm = jnp.where(aim.l1, jnp.abs(slope).sum(), jnp.linalg.norm(slope)) + 1e-30
-    log_weight = gradient.log_weight(jax.nn.log_sigmoid(-value) + jnp.log(norm), aim.lam)
+    value = jnp.where(jnp.ptp(start[0]) > 0, start[0].mean() + drift, asked)  # one view is exact
+    shadows = start[1:].mean(1) + drifts
+
+    out = mean_where(shadows, ~seen)
+    inside = jnp.where(seen.any(), mean_where(shadows, seen), out + _ASSUMED_GAIN)
+    ratio = _stretched(offline_log_ratio(value, mean_margin(shadows, ~seen), aim.a))
+    level, temperature = _TEMPERED
+    tempered = [(margins - level) / temperature for margins in (value, shadows)]
+    by_family = [
+        value,
+        value - out,
+        ratio,
+        _stretched(_online_log_ratio(value, shadows, seen)),
+        jnp.square((value - out) / aim.spread) - jnp.square((value - inside) / aim.in_spread),
+        _stretched(_online_log_ratio(tempered[0], tempered[1], seen)),
+    ]
+    plain = jnp.stack(by_family)[aim.family]
+
+    knots = _stretched(jnp.asarray(aim.ratios))
+    log_strengths = [
+        jax.nn.log_sigmoid(value),
+        jax.scipy.special.log_ndtr((value - out) / aim.spread),
+        jax.nn.logsumexp(jax.nn.log_sigmoid(ratio - knots)) - jnp.log(len(knots)),
+    ]
+    log_strength = jnp.stack(log_strengths)[jnp.minimum(aim.family, 2)]
     # The log of minus the log score keeps its gradient's scale as the score nears its ceiling.
-    ceiling = jnp.where(aim.family == FAMILIES.index("ratio"), jnp.log(len(knots)), 0)
-    hardened = -jnp.log(jnp.maximum(ceiling - log_weight - log_strength, 0) + 1e-6)
-    return jnp.where(aim.hardened, hardened, plain), None
+    shortfall = -gradient.log_weight(log_norm, aim.lam) - log_strength
+    hardened = -jnp.log(jnp.maximum(shortfall, 0) + 1e-6)
+    return jnp.where(aim.hardened, hardened, plain), memory
 
 
 class Memory(NamedTuple):
-    """Running means over the forger's own random moves."""
-
-    margins: Float[Array, " 2"]  # of the target, and of the reference
-    slope: Image
-
-
-def _blank(image: Image) -> Memory:
-    return Memory(jnp.zeros(2), jnp.zeros_like(image))
+    margins: Estimate
+    slope: Image  # the running mean of the target's, over the moves
+    lit: Bool[Array, "h w c"]  # pixels that are neither black nor white in the original
 
 
-def _valued(value: Array, slope_of: Array) -> Array:
-    """Equal to `value`, with the gradient of `slope_of`."""
-    return stop_gradient(value) + slope_of - stop_gradient(slope_of)
+def _attack_memory(image: Image, start: Array, seen: Array) -> Estimate:
+    return estimate.begin(start, seen)
+
+
+def _robust_memory(image: Image, start: Array, seen: Array) -> Memory:
+    return Memory(estimate.begin(start, seen), jnp.zeros_like(image), (image > 0) & (image < 1))
 
 
 def robust_score(knowledge: Knowledge, image: Image, step: Step) -> tuple[Float[Array, ""], Memory]:
-    """The score's slope at a running mean of the answers, times this draw's slope in the pixels."""
+    """View 0 is the image as it lies, and the others are the moves."""
     parameters: robust.Parameters = knowledge.score
-    flip, offset = draw(step.key, 1, knowledge.flip, knowledge.shift)
-    moves = Moves(jnp.append(False, flip), jnp.vstack([jnp.zeros((1, 2), int), offset]))
+    start, seen, _ = step.memory.margins
+    view = 1 + step.number % (start.shape[1] - 1)
+    cleaned = probes.cleaned(image, parameters.dead_zone)
+    # A pixel that could leave the dead zone keeps its gradient inside it.
+    cleaned = jnp.where(step.memory.lit, valued(cleaned, image), cleaned)
 
-    def ask(predict: Predict, at: Image, one: Moves) -> Float[Array, ""]:
-        return probes.moved_margin(at, predict, step.label, one, knowledge.shift)
+    def ask(at: Image, one: Int[Array, ""]) -> Float[Array, ""]:
+        return example_margin(knowledge.target, estimate.viewed(knowledge, at, one), step.label)
 
-    def mean(old: Array, new: Array, memory: float) -> Array:
-        keep = jnp.minimum(memory, step.number / (step.number + 1))
-        return _valued(keep * old + (1 - keep) * new, new)
-
-    ask_target = jax.value_and_grad(ask, argnums=1)
     values, slopes = jax.lax.map(
-        lambda one: ask_target(knowledge.target, stop_gradient(image), one), moves
+        lambda one: jax.value_and_grad(ask)(stop_gradient(cleaned), one), jnp.stack([0, view])
     )
-    still, moved = _valued(values, (slopes * image[None]).sum((1, 2, 3)))
-    read = jax.tree.map(lambda pair: jnp.where(parameters.moved, pair[1], pair[0]), moves)
-    reference = jnp.stack([ask(shadow, image, read) for shadow in knowledge.shadows]).mean()
-    margins = mean(step.memory.margins, jnp.stack([moved, reference]), _MARGIN_MEMORY)
-    slope = mean(step.memory.slope, slopes[1], _SLOPE_MEMORY)
+    still, moved = valued(values, (slopes * cleaned[None]).sum((1, 2, 3)))
+    read = jnp.where(parameters.moved, view, 0)
+    margins, drift, drifts = estimate.updated(
+        knowledge, step.memory.margins, step, cleaned, read, moved - start[0, view]
+    )
+    slope = running_mean(step.memory.slope, slopes[1], step, _SLOPE_MEMORY)
 
-    target, slopes, detail = (
-        jnp.stack([still, margins[0]]),
-        jnp.stack([slopes[0], slope]),
-        probes.faint_detail(image),
-    )
+    at_start = probes.still_and_moved(start.T).T
+    target = jnp.stack([still, at_start[0, 1] + drift])
+    shadows = at_start[1:] + drifts[:, None]
+    if knowledge.paired:
+        shadows = jnp.where(seen[::2, None], shadows[1::2], shadows[::2])
+    slopes = jnp.stack([slopes[0], slope])
+    detail = probes.faint_detail(image)
     imprint = probes.imprint(detail, slopes)
     denoised = target - (slopes * detail[-1:]).sum((1, 2, 3))  # the detail is a level at most
-    answers = Answers(
-        target, jnp.full(2, margins[1]), denoised, _valued(imprint, _IMPRINT_SLOPE * imprint)
-    )
-    return robust.smooth_score(parameters, answers), Memory(margins, slope)
+    answers = Answers(target, shadows, denoised, valued(imprint, _IMPRINT_SLOPE * imprint))
+    return robust.smooth_score(parameters, answers), Memory(margins, slope, step.memory.lit)
 
 
 Aim = AttackAim | robust.Parameters
 SCORE_AWARE = Forger(
     "score_aware",
     "knows the scores and ascends each in turn; the worst of those",
-    Ascent(attack_score),
+    Ascent(attack_score, first_memory=_attack_memory, keeps_best=True),
     step_size=0.5,
-    momentum=0.5,
+    momentum=0.6,
     steps=lambda steps: steps // 5,
     uses_shadows=True,
 )
@@ -131,12 +166,11 @@ SCORE_AWARE = Forger(
 def aimed(name: str, aim: Aim) -> Forger:
     """The variant of `score_aware` that ascends one score's smooth stand-in."""
     forger = dataclasses.replace(SCORE_AWARE, variant=name, aim=aim)
-    if isinstance(aim, AttackAim):
+    if isinstance(aim, robust.Parameters):
+        ascent = Ascent(robust_score, first_memory=_robust_memory, keeps_best=True)
+        return dataclasses.replace(
+            forger, ascent=ascent, step_size=0.35, momentum=0.85, steps=lambda steps: steps
+        )
+    if aim.views is None:
         return forger
-    return dataclasses.replace(
-        forger,
-        ascent=Ascent(robust_score, first_memory=_blank),
-        step_size=0.35,
-        momentum=0.85,
-        steps=lambda steps: steps,
-    )
+    return dataclasses.replace(forger, momentum=0.85, steps=lambda steps: 2 * steps // 5)

@@ -43,7 +43,7 @@ MFA_FAST = Forger(
 ADAPTIVE = Forger(
     "adaptive",
     "keeps its gradient norm up; the worst of its penalty weights",
-    Ascent(objectives.penalised_margin),
+    Ascent(objectives.penalised_margin, keeps_best=True),
     step_size=0.5,
     momentum=0.5,
     steps=lambda steps: steps // 5,

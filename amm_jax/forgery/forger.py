@@ -48,7 +48,7 @@ class Forger:
     def run(
         self, over: Over, knowledge: Knowledge, epsilon: Any, steps: int, records: Sequence[Any]
     ) -> dict[str, Any]:
-        """8-bit `images` for `records` (images, labels, seeds), and which stayed `finite`."""
+        """8-bit `images` for `records` (images, labels, seeds, notes), and which are `finite`."""
         shared = self._shared(knowledge, epsilon, steps)
         found = over(self._program("forge", _forge_batch), shared, records)
         if self.matches is None:
@@ -102,16 +102,17 @@ def _forge_batch(
     images: Array,
     labels: Int[Array, " b"],
     seeds: Seeds,
+    *notes: Array,
 ) -> dict[str, Array]:
     knowledge, budget = shared
     images = to_unit(images)
     keys = _keys(seeds)
-    first = loop.begin(ascent, threat, budget, images, keys)
-    last = loop.advance(
-        ascent, threat, knowledge, budget, images, labels, keys, first, 0, budget.steps
-    )
+    first = loop.begin(ascent, threat, budget, images, keys, *notes)
+    stop = budget.steps + 1 if ascent.keeps_best else budget.steps  # to see the last one's value
+    last = loop.advance(ascent, threat, knowledge, budget, images, labels, keys, first, 0, stop)
+    found = last.best if ascent.keeps_best else last.images
     return {
-        "images": threat.to_grid(last.images, images, budget.epsilon).astype(jnp.uint8),
+        "images": threat.to_grid(found, images, budget.epsilon).astype(jnp.uint8),
         "finite": jnp.isfinite(last.images).all((1, 2, 3)),
     }
 

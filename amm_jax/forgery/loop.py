@@ -36,7 +36,7 @@ def constant(step: Int[Array, ""], steps: Int[ArrayLike, ""]) -> float:
 
 
 def geometric(step: Int[Array, ""], steps: Int[ArrayLike, ""]) -> Float[Array, ""]:
-    return 0.9 ** step.astype(jnp.float32)
+    return 0.9 ** (step.astype(jnp.float32) + 1)
 
 
 class Budget(NamedTuple):
@@ -53,25 +53,33 @@ class Ascent:
     objective: Objective
     schedule: Schedule = cosine
     random_start: bool = False
-    first_memory: Callable[[Image], PyTree] | None = None
+    first_memory: Callable[..., PyTree] | None = None  # of the image, and any notes on the record
+    keeps_best: bool = False  # whether it gives its best iterate, in place of its last
 
 
 class Iterate(NamedTuple):
     images: Images
     velocity: Images
     memory: PyTree
+    best: Images
+    best_value: Float[Array, " b"]
 
 
 def begin(
-    ascent: Ascent, threat: Threat, budget: Budget, images: Images, keys: PRNGKeyArray
+    ascent: Ascent,
+    threat: Threat,
+    budget: Budget,
+    images: Images,
+    keys: PRNGKeyArray,
+    *notes: Array,
 ) -> Iterate:
-    memory = jax.vmap(ascent.first_memory)(images) if ascent.first_memory else None
+    memory = jax.vmap(ascent.first_memory)(images, *notes) if ascent.first_memory else None
     if ascent.random_start:
         noise = jax.vmap(
             lambda key: jax.random.uniform(key, images.shape[1:], images.dtype, -1, 1)
         )(keys)
         images = threat.project(images + budget.epsilon * noise, images, budget.epsilon)
-    return Iterate(images, jnp.zeros_like(images), memory)
+    return Iterate(images, jnp.zeros_like(images), memory, images, jnp.full(len(images), -jnp.inf))
 
 
 def advance(
@@ -88,17 +96,23 @@ def advance(
 ) -> Iterate:
     """Steps `start` to `stop` of the ascent."""
     axes: Any = (0, 0, None, 0)
-    gradient = jax.vmap(jax.grad(ascent.objective, argnums=1, has_aux=True), (None, 0, Step(*axes)))
+    of_one = jax.value_and_grad(ascent.objective, argnums=1, has_aux=True)
+    gradient = jax.vmap(of_one, (None, 0, Step(*axes)))
 
     def body(index: Int[Array, ""], iterate: Iterate) -> Iterate:
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, index)
-        slope, memory = gradient(
+        (value, memory), slope = gradient(
             knowledge, iterate.images, Step(labels, step_keys, index, iterate.memory)
         )
         velocity = budget.momentum * iterate.velocity + (1 - budget.momentum) * slope
         size = budget.epsilon * budget.step_size * ascent.schedule(index, budget.steps)
         moved = iterate.images + size * threat.direction(velocity)
-        return Iterate(threat.project(moved, originals, budget.epsilon), velocity, memory)
+        best, best_value = iterate.best, iterate.best_value
+        if ascent.keeps_best:
+            best = jnp.where((value >= best_value)[:, None, None, None], iterate.images, best)
+            best_value = jnp.maximum(value, best_value)
+        images = threat.project(moved, originals, budget.epsilon)
+        return Iterate(images, velocity, memory, best, best_value)
 
     return jax.lax.fori_loop(start, stop, body, iterate)
 

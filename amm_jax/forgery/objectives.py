@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from amm_jax.forgery.loop import Step
 from amm_jax.forgery.profile import MemberProfile
 from amm_jax.signals import Predict, example_gradient_norm, example_margin
-from amm_jax.views import Image, flip_and_shift
+from amm_jax.views import Image, Moves, flip_and_shift
 
 Value = tuple[Float[Array, ""], None]
 
@@ -21,10 +21,13 @@ class Knowledge:
     """What a forger has to work with."""
 
     target: Predict
-    shadows: tuple[Predict, ...] = ()  # its own, never the defender's
+    shadows: tuple[Predict, ...] = ()
     members: MemberProfile | None = None
     weight: Float[ArrayLike, ""] = 1.0  # of the gradient-norm penalty
     score: PyTree = None  # the parameters of the score that it aims at
+    views: Moves | None = None  # that this score reads, or the forger's guess at them
+    # Whether the shadows are the defender's, in complementary pairs.
+    paired: bool = dataclasses.field(default=False, metadata={"static": True})
     flip: bool = dataclasses.field(default=True, metadata={"static": True})
     shift: int = dataclasses.field(default=4, metadata={"static": True})
     gradient_norm: int = dataclasses.field(default=1, metadata={"static": True})  # the defender's

@@ -18,6 +18,7 @@ from amm_jax.scores.combined import COMBINED
 from amm_jax.scores.robust import ROBUST
 from amm_jax.scores.score import Examples, Fitted, needs_of
 from amm_jax.stages import (
+    best_of_all,
     calibrate,
     canaries,
     checks,
@@ -70,13 +71,16 @@ def audit(config: Config, code: UserCode, folder: RunFolder, progress: Progress)
     members = None
     if inputs.has_gradients:
         members = forge.profile(runner, config, models, sample.side("members"))
-    forging = forge.Forging(runner, config, models, members)
+    forging = forge.Forging(runner, config, models, members, plan.secret)
     attempts = forge.attempts(config, plan.forgers, aims, sample)
     forgeries = forging.forge_and_measure(attempts, needs_of(plan.scores), config.forge.steps)
     trials = evaluate.trials(plan.scores, examples, sample, forgeries)
-    screen = steps.screen(plan, examples)
-    steps.store(stored.ForClaims(members, aims, plan.secret, screen), trials)
-    trials = steps.by_the_paper_s_protocol(plan, examples, forgeries, trials)
+    best = best_of_all.trials(
+        forging, examples.fitted, sample.side("non_members"), forgeries, trials
+    )
+    screen = steps.screen(forging, examples, forgeries)
+    steps.store(stored.ForClaims(members, aims, plan.secret, screen), trials + best)
+    trials = steps.by_the_paper_s_protocol(plan, examples, forgeries, trials) + best
     diagnosis, pictures = diagnose(forging, sample, forgeries, trials, inputs.data.public)
     return steps.report(plan, examples, trials, checked, diagnosis, pictures)
 
@@ -102,16 +106,18 @@ class _Steps:
             count = self.config.defence.records
             rehearsal = calibrate.Rehearsal.of(self.models, self.inputs.data, population, count)
         examples = examples._replace(fitted=fitted)
-        return calibrate.calibrate(self.runner, self.config, plan.scores, rehearsal, examples)
-
-    def screen(self, plan: Plan, examples: Examples) -> Screen | None:
-        if plan.secret is None:
-            return None
-        references = self.config.defence.references
-        examiner = Examiner(
-            self.runner, self.models, examples.fitted[ROBUST], plan.secret, references
+        return calibrate.calibrate(
+            self.runner, self.config, plan.scores, rehearsal, examples, plan.secret
         )
-        return examiner.prepare(self.inputs.data, self.inputs.split, self.sample.side("members"))
+
+    def screen(
+        self, forging: forge.Forging, examples: Examples, forgeries: list[forge.Forged]
+    ) -> Screen | None:
+        if forging.probing is None:
+            return None
+        examiner = Examiner(forging, examples.fitted[ROBUST])
+        members = self.sample.side("members")
+        return examiner.prepare(self.inputs.data, self.inputs.split, members, forgeries)
 
     def by_the_paper_s_protocol(
         self, plan: Plan, examples: Examples, forgeries: list[forge.Forged], trials: list[Trial]
@@ -163,6 +169,9 @@ class _Steps:
         config, data = self.config, self.inputs.data
         records = describe.records_of(data, self.sample, trials[0])
         assessed = self.privacy(plan, examples)
+        forgers = {forger.name: forger.description for forger in plan.forgers}
+        if any(trial.condition.forger == best_of_all.NAME for trial in trials):
+            forgers[best_of_all.NAME] = best_of_all.DESCRIPTION
         results = describe.results(
             plan.scores,
             records,
@@ -170,7 +179,7 @@ class _Steps:
             checked.doubts,
             config.report.fail_above,
             finished=plan.whole,
-            forgers={forger.name: forger.description for forger in plan.forgers},
+            forgers=forgers,
             setting=describe.setting(
                 config, self.inputs, plan, self.models, self.sample, self.training.mitigations
             ),

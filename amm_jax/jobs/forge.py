@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from amm_jax import storage
 from amm_jax.config.schema import checked_budget
 from amm_jax.data.dataset import Dataset
 from amm_jax.errors import InputError
@@ -27,7 +28,7 @@ from amm_jax.stages.stored import AS_AUDITED, FinishedAudit
 from amm_jax.stages.user_code import UserCode
 
 
-def _forger(audit: FinishedAudit, method: str) -> Forger:
+def forger_of(audit: FinishedAudit, method: str) -> Forger:
     known = plan.known_forgers(audit.code)
     wanted = Condition.parse(method)
     if wanted.name not in known:
@@ -84,17 +85,20 @@ def forge_images(
 
     `score_aware` aims at `robust`; `score_aware@ratio` and `adaptive@0.5` name other variants.
     """
-    job.start()
+    log = Progress(progress)
+    job.begin(log)
     code = UserCode(target, architecture, forgers=forgers or {})
-    audit = FinishedAudit(run, code, Progress(progress))
+    audit = FinishedAudit(run, code, log)
     settings = audit.config.forge
-    forger = _forger(audit, method)
+    forger = forger_of(audit, method)
     steps = settings.steps if steps is None else steps
     radius = checked_budget(
         max(settings.epsilon) if epsilon is None else epsilon, steps, settings.norm
     )
     path = absolute(out)
-    if path.exists() and (not path.is_dir() or any(p.name[0] != "." for p in path.iterdir())):
+    if storage.exists(path) and (
+        not storage.is_dir(path) or any(p.name[0] != "." for p in storage.children(path))
+    ):
         raise InputError(
             f"{path} is not empty, and forgeries must neither replace nor mix with other files. "
             "Give a new folder."
@@ -103,7 +107,7 @@ def forge_images(
     data = audit.read(images)
     replace(path / AS_AUDITED, "")
 
-    forging = Forging(runner, audit.config, models, audit.stored.profile)
+    forging = Forging(runner, audit.config, models, audit.stored.profile, audit.stored.probing)
     forged = forging.forge(Attempt(forger, radius, Queries.of(data, np.arange(len(data)))), steps)
     names = _file_names(data)
     for name, image in zip(names, forged.images[:], strict=True):

@@ -1,6 +1,7 @@
 """Judges claims that images were trained on, against the target of a finished audit."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from amm_jax.report.text_files import to_csv, to_json
 from amm_jax.runtime import job
 from amm_jax.runtime.folder import FORMAT, VERDICT_FILES, Location
 from amm_jax.scores.robust import ROBUST
-from amm_jax.stages import claims, migrate
+from amm_jax.stages import claims, collection, migrate
+from amm_jax.stages.forge import Forging
 from amm_jax.stages.queries import Queries
-from amm_jax.stages.screen import Examiner
+from amm_jax.stages.screen import Examiner, budgets
 from amm_jax.stages.stored import FinishedAudit, Stored
 from amm_jax.stages.train import Ensemble
 from amm_jax.stages.user_code import UserCode
@@ -38,7 +40,20 @@ def _check_rate(stored: Stored, fpr: float) -> None:
         )
 
 
-def _queries(stored: Stored, models: Ensemble, data: Dataset) -> Queries:
+def examiner_of(audit: FinishedAudit) -> Examiner:
+    stored = audit.stored
+    parameters = stored.aims.get(ROBUST)
+    if not isinstance(parameters, robust.Parameters) or stored.probing is None:
+        raise InputError(
+            "verify needs the robust score, and this audit has none. Run it to its end with "
+            "[train], 4 shadows or more and defence.robust = true."
+        )
+    models, runner = migrate.open_models(audit)
+    forging = Forging(runner, audit.config, models, stored.profile, stored.probing)
+    return Examiner(forging, parameters)
+
+
+def queries_of(stored: Stored, models: Ensemble, data: Dataset) -> Queries:
     """A claim that is one of the shadows' own records goes to shadows that did not see it."""
     pool = np.concatenate([shadow.trained_on for shadow in models.shadows[:2]])
     known = dict(zip(stored.fingerprints[pool], pool, strict=True))
@@ -57,22 +72,22 @@ def verify_claims(
     progress: bool = True,
 ) -> dict[str, Any]:
     """Judges each claim "this image was trained on", and returns what verdicts.json holds."""
-    job.start()
-    audit = FinishedAudit(run, UserCode(target, architecture), Progress(progress))
+    log = Progress(progress)
+    job.begin(log)
+    audit = FinishedAudit(run, UserCode(target, architecture), log)
     stored, config = audit.stored, audit.config
-    parameters = stored.aims.get(ROBUST)
-    if not isinstance(parameters, robust.Parameters) or stored.probing is None:
-        raise InputError(
-            "verify needs the robust score, and this audit has none. Run it to its end with "
-            "[train], 4 shadows or more and defence.robust = true."
-        )
+    examiner = examiner_of(audit)
     _check_rate(stored, fpr)
-    models, runner = migrate.open_models(audit)
-    data = audit.read(images)
+    unlabelled = audit.read_unlabelled(images)
+    labelled = unlabelled is None
+    data = unlabelled or audit.read(images)
     with job.claimed(out, VERDICT_FILES, "verify") as folder:
-        examiner = Examiner(runner, models, parameters, stored.probing, config.defence.references)
         screen = stored.screen or migrate.screen(audit, examiner)
-        evidence = examiner.examine(screen.novelty, [_queries(stored, models, data)], "the claims")
+        queries = queries_of(stored, examiner.forging.models, data)
+        if not labelled:
+            queries = examiner.under_own_label(queries)
+            data = dataclasses.replace(data, labels=queries.labels)
+        (evidence,) = examiner.examine(screen.gates, [queries], "the claims")
         judged = claims.judge(stored, screen, evidence, fpr)
         of_members = claims.judge(stored, screen, screen.members, fpr)
         group = claims.groups(data)
@@ -89,14 +104,20 @@ def verify_claims(
         }
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         epsilon = max(config.forge.epsilon)
+        label = THREATS[config.forge.norm].label
         summary = {
             "format": FORMAT,
+            "collection": collection.judge(stored, screen, evidence, group, fpr)._asdict(),
+            "labelled": labelled,
             "fpr": fpr,
             "tpr": float((of_members.verdict == claims.EVIDENCE).mean()),
             "holds_against": sorted({c.forger for c in stored.of_non_members() if c.epsilon}),
             "holds_for": list(screen.chosen),
             "epsilon": epsilon,
-            "budget": THREATS[config.forge.norm].label(epsilon),
+            "budget": label(epsilon),
+            "visible_budget": label(
+                budgets(epsilon, config.forge.norm, math.prod(data.input_shape))[-1]
+            ),
             "counts": {name: int((judged.verdict == name).sum()) for name in claims.VERDICTS},
             "distinct_images": int(group.max()) + 1,
             "expected_by_chance": fpr * len(data),

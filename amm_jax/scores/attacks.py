@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from amm_jax import measurements, metrics
 from amm_jax.attacks import scores as formulas
+from amm_jax.compiling import quickly
 from amm_jax.errors import InputError
 from amm_jax.forgery import aware
 from amm_jax.measurements import Measured, Measurement
@@ -51,12 +52,12 @@ def signals_of(records: Measured, population: Measured) -> Signals:
 
 def _pooled_spreads(examples: Examples) -> Parameters:
     signals = signals_of(examples.records, examples.population)
-    return Parameters(spreads=jax.device_get(formulas.pooled_spreads(signals)))
+    return Parameters(spreads=jax.device_get(quickly(formulas.pooled_spreads)(signals)))
 
 
 def _untied(ratios: formulas.Ratios, gamma: float) -> Float[np.ndarray, " n"]:
     """RMIA's share, with ties in the order of the ratios: all that beat the population tie at 1."""
-    share = np.asarray(formulas.dominated(*ratios, gamma), float)
+    share = np.asarray(quickly(formulas.dominated)(*ratios, gamma), float)
     order = np.arcsinh(1e12 * np.asarray(ratios.records, float).mean(1)) / 100 + 0.5  # in (0, 1)
     return share * (1 - _TIE_WIDTH) + order * _TIE_WIDTH
 
@@ -66,27 +67,34 @@ def _best_a(stand_in: StandIn, gamma: float) -> float:
     signals = jax.device_put(signals_of(both, stand_in.population))
 
     def auc(a: float) -> float:
-        scores = _untied(formulas.offline_ratios(signals, a), gamma)
+        scores = _untied(quickly(formulas.offline_ratios)(signals, a), gamma)
         return metrics.auc(*np.split(scores, [stand_in.members.size]))
 
     return max(_A_GRID, key=auc)
 
 
-def _surrogate(family: str, exact: bool = True) -> Surrogate:
+def surrogate(family: str, queries: Measurement, exact: bool = True) -> Surrogate:
+    """For an attack that reads `queries`."""
+    assert queries.moves is not None
+    views = queries.moves if len(np.asarray(queries.moves.flips)) > 1 else None
+
     def aim(parameters: Parameters, examples: Examples) -> aware.AttackAim:
         ratios = np.zeros(1)
         if examples.population.size:
             margins = [examples.population.target, examples.population.shadows]
-            views = [readings[QUERIES]["margins"] for readings in margins]
-            ratios = np.asarray(formulas.population_log_ratios(*views, parameters.a))[:, 0]
+            asked = [readings[QUERIES]["margins"] for readings in margins]
+            ratios = np.asarray(quickly(formulas.population_log_ratios)(*asked, parameters.a))[:, 0]
+        in_spread, spread = parameters.spreads or np.ones(2, np.float32)
         return aware.AttackAim(
             family=np.int32(aware.FAMILIES.index(family)),
             hardened=np.False_,
             lam=np.float32(1),
             l1=np.True_,
             a=np.float32(parameters.a),
-            spread=np.float32(1) if parameters.spreads is None else parameters.spreads[1],
+            spread=spread,
             ratios=np.quantile(ratios, _KNOTS).astype(np.float32),
+            in_spread=in_spread,
+            views=views,
         )
 
     return Surrogate(family, aim, exact)
@@ -120,27 +128,34 @@ def published(queries: Measurement, a: float | None = None, gamma: float = 1.0) 
             return Parameters(a)
         return Parameters(_best_a(examples.stand_in, gamma) if examples.stand_in else DEFAULT_A)
 
+    def online(family: str, offline: str) -> Surrogate:
+        return surrogate(family, queries)._replace(offline=surrogate(offline, queries, exact=False))
+
     return [
         _attack(
-            "loss", "Loss", queries, lambda s, _: formulas.loss(s), surrogate=_surrogate("loss")
+            "loss",
+            "Loss",
+            queries,
+            lambda s, _: formulas.loss(s),
+            surrogate=surrogate("loss", queries),
         ),
         _attack(
             "attack_r",
             "Attack R",
             queries,
-            lambda s, _: formulas.attack_r(s),
+            lambda s, _: quickly(formulas.attack_r)(s),
             _pooled_spreads,
             _log_share,
-            surrogate=_surrogate("gap", exact=False),
+            surrogate=surrogate("gap", queries, exact=False),
             out_shadows=1,
         ),
         _attack(
             "lira_online",
             "LiRA online",
             queries,
-            lambda s, p: formulas.lira_online(s, p.spreads),
+            lambda s, p: quickly(formulas.lira_online)(s, p.spreads),
             _pooled_spreads,
-            surrogate=_surrogate("gap", exact=False),
+            surrogate=online("lira_online", "gap"),
             out_shadows=2,
             in_shadows=2,
         ),
@@ -148,20 +163,20 @@ def published(queries: Measurement, a: float | None = None, gamma: float = 1.0) 
             "lira_offline",
             "LiRA offline",
             queries,
-            lambda s, p: formulas.lira_offline(s, p.spreads),
+            lambda s, p: quickly(formulas.lira_offline)(s, p.spreads),
             _pooled_spreads,
             jax.scipy.special.log_ndtr,
-            surrogate=_surrogate("gap"),
+            surrogate=surrogate("gap", queries),
             out_shadows=2,
         ),
         _attack(
             "rmia",
             "RMIA",
             queries,
-            lambda s, p: _untied(formulas.offline_ratios(s, p.a), gamma),
+            lambda s, p: _untied(quickly(formulas.offline_ratios)(s, p.a), gamma),
             fit_a,
             _log_share,
-            surrogate=_surrogate("ratio"),
+            surrogate=surrogate("ratio", queries),
             out_shadows=1,
             population=1,
         ),
@@ -169,10 +184,10 @@ def published(queries: Measurement, a: float | None = None, gamma: float = 1.0) 
             "rmia_online",
             "RMIA online",
             queries,
-            lambda s, _: _untied(formulas.online_ratios(s), gamma),
+            lambda s, _: _untied(quickly(formulas.online_ratios)(s), gamma),
             lambda _: Parameters(DEFAULT_A if a is None else a),
             _log_share,
-            surrogate=_surrogate("ratio", exact=False),
+            surrogate=online("ratio_online", "ratio"),
             out_shadows=1,
             in_shadows=1,
             population=1,

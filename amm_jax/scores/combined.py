@@ -1,6 +1,7 @@
 """The headline attack: the target against every other model at hand, view by view.
 
-Each column is a contrast that rises with the target's margin. `attacks/stacking.py` weighs them.
+Each column is a contrast that rises with the target's margin, but for the last, which finds members
+that soft labels hold at one margin. `attacks/stacking.py` weighs them.
 """
 
 from collections.abc import Sequence
@@ -11,8 +12,10 @@ from jaxtyping import Bool, Float
 from scipy.special import expit, log_expit
 
 from amm_jax import measurements
+from amm_jax.forgery.aware import Aim
 from amm_jax.measurements import Measured, Measurement
-from amm_jax.scores.score import Examples, Score
+from amm_jax.scores import attacks as published
+from amm_jax.scores.score import Examples, Score, Surrogate
 from amm_jax.views import Augmentation, distinct_moves
 
 COMBINED = "combined"
@@ -35,15 +38,33 @@ class Comparison(NamedTuple):
     in_mask: Bool[np.ndarray, "m n"]
 
 
+class Crowd(NamedTuple):
+    """The narrowest band that holds a quarter of the margins."""
+
+    centre: float
+    width: float
+
+    @classmethod
+    def of(cls, margins: Float[np.ndarray, " n"]) -> "Crowd":
+        ordered, count = np.sort(margins), max(1, len(margins) // 4)
+        widths = ordered[count - 1 :] - ordered[: len(ordered) - count + 1]
+        first = widths.argmin()
+        return cls(float(ordered[first + count // 2]), float(widths[first]) + 1e-6)
+
+
 class Parameters(NamedTuple):
     scales: dict[str, tuple[float, float]]  # the factor and offset that make margins the target's
     views_count: bool
+    crowd: Crowd
+
+
+def view_count(pixels: int) -> int:
+    """Large images get fewer views."""
+    return _VIEWS if pixels <= _SMALL_IMAGE else _VIEWS_OF_LARGE
 
 
 def view_predictions(augmentation: Augmentation, pixels: int) -> Measurement:
-    """Large images get fewer views."""
-    count = _VIEWS if pixels <= _SMALL_IMAGE else _VIEWS_OF_LARGE
-    moves = distinct_moves(count, augmentation.flip, max(augmentation.shift, 1))
+    moves = distinct_moves(view_count(pixels), augmentation.flip, max(augmentation.shift, 1))
     return measurements.predictions("views", moves)._replace(of_references=True)
 
 
@@ -100,11 +121,12 @@ def _fit(views: str, examples: Examples) -> Parameters:
         if kind != SHADOWS:
             factor = float(target.std() / max(margins.std(), 1e-6))
             scales[kind] = (factor, float(target.mean() - factor * margins.mean()))
+    crowd = Crowd.of(target[:, 0])
     if not comparisons:
-        return Parameters(scales, True)
+        return Parameters(scales, True, crowd)
     inside, outside = _means(next(iter(comparisons.values())), (1.0, 0.0))
     gains = (inside[0] - outside[0]).mean(0)
-    return Parameters(scales, bool(gains.mean() >= _VIEWS_COUNT * gains[0]))
+    return Parameters(scales, bool(gains.mean() >= _VIEWS_COUNT * gains[0]), crowd)
 
 
 def _columns(views: Measurement, parameters: Parameters, records: Measured) -> np.ndarray:
@@ -121,6 +143,7 @@ def _columns(views: Measurement, parameters: Parameters, records: Measured) -> n
         for contrast in _contrasts(target, one, parameters.scales[kind])
     ]
     contrasts.append(log_expit((target - _UNSURE) / _TEMPERATURE))
+    contrasts.append(-np.log(np.abs(target - parameters.crowd.centre) + parameters.crowd.width))
     groups = groups if count > 1 else groups[:1]
     return np.column_stack([values[:, group].mean(1) for values in contrasts for group in groups])
 
@@ -128,6 +151,11 @@ def _columns(views: Measurement, parameters: Parameters, records: Measured) -> n
 def combined(views: Measurement, attacks: Sequence[Score]) -> Score:
     """View 1, if it is mirrored, is not shifted. The other `attacks` join the columns."""
     also = attacks[0].needs  # the plain queries, which every report reads
+
+    def aim(parameters: Parameters, examples: Examples) -> Aim:
+        read = views if parameters.views_count else also[0]
+        return published.surrogate(COMBINED, read).aim(published.Parameters(), examples)
+
     return Score(
         COMBINED,
         "Combined",
@@ -135,5 +163,6 @@ def combined(views: Measurement, attacks: Sequence[Score]) -> Score:
         (views, *also),
         lambda parameters, records, _: _columns(views, parameters, records),
         lambda examples: _fit(views.name, examples),
+        Surrogate(COMBINED, aim),
         stacks=tuple(attack.name for attack in attacks),
     )

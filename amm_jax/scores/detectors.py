@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from amm_jax import measurements, metrics
+from amm_jax.compiling import quickly
 from amm_jax.defence import features, gradient
 from amm_jax.errors import InputError
 from amm_jax.forgery import aware, catalogue
@@ -80,7 +81,7 @@ def ar_mia(attack: Score, norm: int, lam: float | None) -> Score:
         (*attack.needs, measurements.gradient_norms(norm)),
         apply,
         fit,
-        attack.surrogate and _hardened(attack.surrogate, norm),
+        attack.surrogate and _hardened(attack.surrogate.offline or attack.surrogate, norm),
         teachers=(catalogue.MFA_FAST,) if lam is None else (),
     )
 
@@ -110,7 +111,9 @@ def features_of(records: Measured) -> np.ndarray:
 def _mahalanobis(_: None, records: Measured, population: Measured) -> Values:
     classes = int(population.labels.max()) + 1
     reference = features_of(population)
-    return features.mahalanobis(features_of(records), reference, population.labels, classes)
+    return quickly(features.mahalanobis, classes=classes)(
+        features_of(records), reference, population.labels
+    )
 
 
 def _lid(_: None, records: Measured, population: Measured) -> Values:

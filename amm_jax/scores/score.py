@@ -39,6 +39,7 @@ class Surrogate(NamedTuple):
     name: str  # scores with the same one share a forger
     aim: Callable[[PyTree, Examples], Aim]  # of the score's parameters
     exact: bool = True  # whether it orders records as this score does
+    offline: "Surrogate | None" = None  # that is ascended in its place under AR-MIA's weight
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from amm_jax.stages.forge import Attempt, Forging, profile
 from amm_jax.stages.measure import measure
 from amm_jax.stages.queries import Queries
 from amm_jax.stages.train import Ensemble
+from amm_jax.views import Moves
 
 
 class Rehearsal(NamedTuple):
@@ -47,6 +48,7 @@ def calibrate(
     scores: Sequence[Score],
     rehearsal: Rehearsal | None,
     examples: Examples,
+    probing: Moves | None = None,
 ) -> Examples:
     """`examples`, with the parameters of each score that it has none for yet."""
     unfitted = [score for score in scores if score.name not in examples.fitted]
@@ -66,7 +68,7 @@ def calibrate(
     epsilon = max(config.forge.epsilon)
     teachers = dict.fromkeys(teacher for score in learning for teacher in score.teachers)
     known = profile(runner, config, models, members) if teachers else None
-    forging = Forging(runner, config, models, known)
+    forging = Forging(runner, config, models, known, probing, len(models.shadows) // 2 + 1)
     half = outside.first(max(2, len(outside) // 2))
     attempts = [Attempt(teacher, epsilon, half) for teacher in teachers]
     taught = forging.forge_and_measure(attempts, needs, config.forge.steps)

@@ -40,28 +40,36 @@ def _tail_p_values(scores: Values, null: Values) -> Values:
     return p * (1 + np.maximum(scores - top[-1], 0) / excess) ** (1 - len(top))
 
 
+def p_genuine(stored: Stored, screen: Screen, claims: Evidence) -> Values:
+    """Of "not forged", by the imprint or the noise, whichever tells more."""
+    genuine = (stored.of_members(), stored.of_non_members()[Condition()])
+    imprint = [metrics.p_values(-claims.imprint, -one[IMPRINT]) for one in genuine]
+    noise = [
+        metrics.p_values(-claims.purity, -one.purity) for one in (screen.members, screen.honest)
+    ]
+    return np.minimum(1, 2 * np.minimum(np.max(imprint, 0), np.max(noise, 0)))
+
+
 def judge(stored: Stored, screen: Screen, claims: Evidence, fpr: float) -> Judged:
     """A claim takes its largest p-value over the kinds of false claim, so `fpr` holds for each."""
     known = stored.of_non_members()
-    genuine = (stored.of_members(), known[Condition()])
 
     def p_random(found: Evidence) -> Values:
         return np.max([metrics.p_values(found.robust, one[ROBUST]) for one in known.values()], 0)
-
-    def p_genuine(found: Evidence) -> Values:
-        return np.max([metrics.p_values(-found.imprint, -one[IMPRINT]) for one in genuine], 0)
 
     def standing(found: Evidence) -> Values:
         """Claims that the robust score would pass come first, in the order of their strength."""
         passing = found.strength.astype(float) + _PASSES_ROBUST
         ranks = np.where(p_random(found) <= fpr, passing, found.robust)
-        return np.where(np.isinf(found.strength) | (p_genuine(found) <= fpr), -np.inf, ranks)
+        stopped = found.unlike | (p_genuine(stored, screen, found) <= fpr)
+        return np.where(stopped, -np.inf, ranks)
 
     own = standing(claims)
-    p_chosen = [_tail_p_values(own, standing(null)) for null in screen.chosen.values()]
-    p = np.max([p_random(claims), *p_chosen], 0)
-    cases = [np.isinf(claims.strength), p_genuine(claims) <= fpr, p <= fpr]
-    return Judged(np.select(cases, [UNLIKE, FORGED, EVIDENCE], NO_EVIDENCE), p, p_genuine(claims))
+    nulls = (*screen.chosen.values(), *screen.forged.values())
+    p = np.max([p_random(claims), *(_tail_p_values(own, standing(null)) for null in nulls)], 0)
+    genuine = p_genuine(stored, screen, claims)
+    cases = [claims.unlike, genuine <= fpr, p <= fpr]
+    return Judged(np.select(cases, [UNLIKE, FORGED, EVIDENCE], NO_EVIDENCE), p, genuine)
 
 
 def groups(data: Dataset) -> Int[np.ndarray, " n"]:

@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from amm_jax import measurements
 from amm_jax.config import Config
 from amm_jax.digest import seed_from
 from amm_jax.errors import RunError
@@ -16,13 +19,21 @@ from amm_jax.forgery.objectives import Knowledge
 from amm_jax.forgery.profile import MemberProfile, profile_members
 from amm_jax.forgery.threat import THREATS
 from amm_jax.measurements import Measured, Measurement
+from amm_jax.models.precision import for_forging
 from amm_jax.results import Collapse, Condition
 from amm_jax.runtime.runner import Runner
-from amm_jax.stages.measure import measure
+from amm_jax.scores.robust import cleaned_predictions
+from amm_jax.stages.measure import as_shown, ask, measure
 from amm_jax.stages.queries import Images, Queries, Sample
 from amm_jax.stages.train import Ensemble
+from amm_jax.views import Moves, distinct_moves
 
 _PROFILED = 2000
+_ATTACK_VIEWS, _GUESSED_VIEWS = 18, 48
+
+
+def _views_of(need: Measurement) -> Any:
+    return jax.tree.map(np.asarray, need.moves)
 
 
 class Attempt(NamedTuple):
@@ -63,6 +74,16 @@ class Forging:
     config: Config
     models: Ensemble
     members: MemberProfile | None
+    probing: Moves | None = None  # the robust score's views
+    pairs: int = 0  # the shadows are repeated up to so many, to share another target's compilation
+
+    @property
+    def has_the_defender_s(self) -> bool:
+        """Without a secret, anyone can train the defender's shadows and draw its views."""
+        return not self.config.defence.secret
+
+    def own_views(self, count: int) -> Moves:
+        return distinct_moves(count, *self.config.moves, seed_from(self.config.seed, "forger"))
 
     def _configured(self, forger: Forger) -> Forger:
         settings = self.config.forge
@@ -78,6 +99,35 @@ class Forging:
         norm = self.config.defence.norm
         return Knowledge(target, shadows, self.members, flip=flip, shift=shift, gradient_norm=norm)
 
+    def _informed(self, aim: aware.Aim, queries: Queries) -> tuple[Knowledge, list[np.ndarray]]:
+        """What a forger with an aim knows, and its notes: see `forgery.estimate.begin`."""
+        shadows: Any = tuple(self.models.forger_shadows)
+        if self.has_the_defender_s:
+            pairs = min(
+                self.config.defence.references, max(self.pairs, len(self.models.shadows) // 2)
+            )
+            shadows = tuple(itertools.islice(itertools.cycle(self.models.shadows), 2 * pairs))
+        if isinstance(aim, aware.AttackAim):
+            need = measurements.predictions("start", aim.views or distinct_moves(1, False, 0))
+            # Repeated to one length, so that the attacks share a compilation.
+            columns = np.resize(np.arange(len(_views_of(need).flips)), _ATTACK_VIEWS)
+        else:
+            known = self.probing if self.has_the_defender_s else None
+            need = cleaned_predictions(known or self.own_views(_GUESSED_VIEWS), aim.dead_zone)
+            columns = np.arange(len(_views_of(need).flips))
+        shown = as_shown(need, queries)
+        models = (self.models.target, *shadows)
+        start = np.stack([ask(self.runner, need, one, shown)["margins"] for one in models], 1)
+        seen = np.stack([shadow.saw(queries.rows) for shadow in shadows], 1)
+        knowledge = dataclasses.replace(
+            self._knowledge(),
+            shadows=shadows,
+            shift=max(self.config.moves[1], _views_of(need).reach),
+            paired=self.has_the_defender_s,
+            views=Moves(*(column[columns] for column in _views_of(need))),
+        )
+        return knowledge, [start[..., columns], seen & self.has_the_defender_s]
+
     def _records(self, queries: Queries) -> tuple[Images, np.ndarray, np.ndarray]:
         """A record's seed follows from its row alone."""
         seeds = queries.rows.astype(np.uint64) * 2654435761 + seed_from(self.config.seed, "forge")
@@ -90,10 +140,15 @@ class Forging:
         title = f"Forging {label} at {forger.threat.label(attempt.epsilon)} on {target}"
         passes = 1 if forger.matches is None else 2
         with self.runner.progress.task(title, passes * len(attempt.originals)) as advance:
-            precision = self.config.run.precision
+            precision = for_forging(self.config.run.precision, self.models.target.load())
             over = functools.partial(self.runner.map, precision=precision, advance=advance)
-            records = self._records(attempt.originals)
-            found = forger.run(over, self._knowledge(), attempt.epsilon, steps, records)
+            knowledge, notes = self._knowledge(), list[np.ndarray]()
+            if forger.aim is not None:
+                knowledge, notes = self._informed(forger.aim, attempt.originals)
+            if isinstance(forger.aim, aware.AttackAim):  # its views are in the knowledge now
+                forger = dataclasses.replace(forger, aim=forger.aim._replace(views=None))
+            records = (*self._records(attempt.originals), *notes)
+            found = forger.run(over, knowledge, attempt.epsilon, steps, records)
         if not found["finite"].all():
             raise RunError(
                 f"The forger {label} met a gradient that is not finite on {target}, so it is not "
@@ -115,7 +170,7 @@ class Forging:
     def trace(self, attempt: Attempt) -> Collapse:
         """The median margin and log gradient norm along a forger's steps."""
         forger = self._configured(attempt.forger)
-        over = functools.partial(self.runner.map, precision=self.config.run.precision, spread=True)
+        over = functools.partial(self.runner.map, spread=True)
         records = self._records(attempt.originals)
         steps = self.config.forge.steps
         with self.runner.progress.task(f"Tracing {forger.name}", 1):

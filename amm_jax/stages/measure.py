@@ -38,6 +38,10 @@ def ask(
     return found
 
 
+def as_shown(need: Measurement, queries: Queries) -> Queries:
+    return queries if need.levels is None else queries.showing(need.levels[queries.images[:]])
+
+
 def _out_of_pair(
     runner: Runner,
     need: Measurement,
@@ -115,19 +119,20 @@ def measure(
     total = sum(_passes(need, models) for need in needs) * sum(map(len, sets))
     with runner.progress.task(f"Querying {what}", total) as advance:
         for need in needs:
+            shown = [as_shown(need, queries) for queries in sets]
             if need.asked == "out shadows":
                 pairs = _pairs(need, models)
-                others = [_out_of_pair(runner, need, pair, sets, advance) for pair in pairs]
+                others = [_out_of_pair(runner, need, pair, shown, advance) for pair in pairs]
             else:
                 asked = [models.target, *(models.shadows if need.asked == "every model" else ())]
-                own, *others = ([ask(runner, need, m, q, advance) for q in sets] for m in asked)
+                own, *others = ([ask(runner, need, m, q, advance) for q in shown] for m in asked)
                 for result, answers in zip(results, own, strict=True):
                     result.target[need.name] = answers
             for i, result in enumerate(results if need.asked != "target" else ()):
                 like = result.target.get(need.name, {})
                 result.shadows[need.name] = _stacked([model[i] for model in others], like)
             for made in models.references if need.of_references else ():
-                found = _of_references(runner, need, models.target, made, sets, advance)
+                found = _of_references(runner, need, models.target, made, shown, advance)
                 for result, answers in zip(results, found, strict=True):
                     result.references[made.kind] = answers
     return results

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 from amm_jax.config import Config
 from amm_jax.config.schema import DEFAULT_FORGERS
-from amm_jax.defence import probes
+from amm_jax.defence import noise
 from amm_jax.digest import seed_from
 from amm_jax.errors import InputError
 from amm_jax.forgery import aware, catalogue
 from amm_jax.forgery.forger import Forger
 from amm_jax.results import HONEST
 from amm_jax.scores import attacks, detectors, robust
-from amm_jax.scores.combined import COMBINED, combined, view_predictions
+from amm_jax.scores.combined import COMBINED, combined, view_count, view_predictions
 from amm_jax.scores.label_only import label_only
 from amm_jax.scores.score import Score
 from amm_jax.stages.load import Inputs
 from amm_jax.stages.user_code import UserCode
-from amm_jax.views import Augmentation, Moves, draw_moves
+from amm_jax.views import Augmentation, Moves, distinct_moves
 
 # One shadow stands in for the target, its complement is set aside, and a pair is its reference.
 SHADOWS_TO_CALIBRATE = 4
@@ -27,6 +27,7 @@ _NO_SHADOW_GRADIENTS = "the shadows' gradients, and train.function returns black
 _RESERVED = (
     HONEST,
     COMBINED,
+    "best_of_all",
     "id",
     "label",
     "is_member",
@@ -154,6 +155,12 @@ def _forgers(config: Config, code: UserCode, means: Means) -> tuple[list[Forger]
     return usable, left_out
 
 
+def _dead_zone(config: Config) -> float:
+    """As wide as a forger's change of one pixel, within reason."""
+    epsilon = max(config.forge.epsilon) if config.forge.norm == "inf" else 4 / 255
+    return min(int(epsilon * 255 + 1e-3), noise.VISIBLE) / 255
+
+
 def make_plan(config: Config, code: UserCode, means: Means) -> Plan:
     defence = config.defence
     if config.train and code.optimizer is None:
@@ -169,9 +176,10 @@ def make_plan(config: Config, code: UserCode, means: Means) -> Plan:
     scores += detectors.ON_FEATURES
     # A forger who lacks the secret, or any one of the records, cannot draw the same moves.
     seed = seed_from(config.seed, defence.secret, means.data_digest)
-    secret = draw_moves(seed, probes.MOVES, *config.moves)
+    secret = distinct_moves(view_count(means.pixels), *config.moves, seed)
     if defence.robust:
-        scores += robust.scores(seed_from(config.seed, "robust"), secret, defence.references)
+        seed = seed_from(config.seed, "robust")
+        scores += robust.scores(seed, secret, defence.references, _dead_zone(config))
     scores += [detectors.custom(name, function) for name, function in code.detectors.items()]
 
     usable = [score for score in scores if not _lacks(score, means)]

@@ -1,106 +1,207 @@
-"""Prepares `verify` for claimants who choose the image and its label.
+"""Prepares `verify` for claimants who choose the image, its label and their budget.
 
 The audit's non-members show what random false claims look like. Here the target also meets records
-that it gets wrong, and altered ones, all under its own label: the claims that flatter it most.
+that it gets wrong, altered ones, and ones forged up to a budget that people can see, all under its
+own label: the claims that flatter it most.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from amm_jax import measurements
 from amm_jax.data.dataset import Dataset, Rows
 from amm_jax.data.split import Split
-from amm_jax.defence import novelty, robust
+from amm_jax.defence import classifier, noise, novelty, robust
+from amm_jax.defence.classifier import Classifier
 from amm_jax.digest import seed_from
-from amm_jax.runtime.runner import Runner
+from amm_jax.forgery import aware
 from amm_jax.scores import attacks
 from amm_jax.scores import robust as robust_scores
+from amm_jax.stages.forge import Attempt, Forged, Forging
 from amm_jax.stages.measure import ask, measure
 from amm_jax.stages.queries import Queries
-from amm_jax.stages.train import Ensemble
-from amm_jax.views import Moves
 
-RELABELLED = "relabelled"
+RELABELLED, STRONGEST = "relabelled", "strongest"
 _SEARCHED, _RELABELLED, _ALTERED, _LEARNED = 12_000, 1500, 1000, 2000
 _MEMBERS = 2000
 _CHUNK = 50
 
 
 class Evidence(NamedTuple):
-    """Of each claim. An image that is unlike the audited data has a strength of minus infinity."""
+    """Of each claim."""
 
     robust: Float[np.ndarray, " n"]
     imprint: Float[np.ndarray, " n"]
     strength: Float[np.ndarray, " n"]
+    target: Float[np.ndarray, " n"]  # its margin, as the robust score reads it
+    reference: Float[np.ndarray, " n"]  # the OUT shadows'
+    purity: Float[np.ndarray, " n"]  # the log odds that no noise was added
+    unlike: Bool[np.ndarray, " n"]  # the audited data
+    label: Int[np.ndarray, " n"]
+    style: Int[np.ndarray, " n"]  # the cluster of its thumbnail
+
+    def take(self, rows: np.ndarray) -> "Evidence":
+        return Evidence._make(column[rows] for column in self)
+
+
+class Gates(NamedTuple):
+    """What judges an image by its pixels alone."""
+
+    novelty: novelty.Novelty
+    noise: Classifier
 
 
 class Screen(NamedTuple):
-    novelty: novelty.Novelty
+    gates: Gates
     members: Evidence
+    honest: Evidence  # non-members
     chosen: dict[str, Evidence]  # false claims of each kind
+    forged: dict[str, Evidence]  # by budget, and the audit's `STRONGEST`
 
 
-def _chunks(images: Rows, alteration: str | None) -> Iterator[novelty.Pixels]:
+Change = Callable[[novelty.Pixels, int], novelty.Pixels]  # of images, with a seed
+
+
+def _chunks(images: Rows, change: Change | None = None) -> Iterator[novelty.Pixels]:
     for start in range(0, len(images), _CHUNK):
         chunk = images[start : start + _CHUNK]
-        yield novelty.altered(alteration, chunk, start) if alteration else chunk
+        yield change(chunk, start) if change else chunk
 
 
-def summaries(images: Rows, alteration: str | None = None) -> np.ndarray:
-    return np.concatenate([novelty.summary(chunk) for chunk in _chunks(images, alteration)])
+def summaries(images: Rows, change: Change | None = None) -> np.ndarray:
+    return np.concatenate([novelty.summary(chunk) for chunk in _chunks(images, change)])
+
+
+def _noise_features(images: Rows, change: Change | None = None) -> np.ndarray:
+    return np.concatenate([noise.features(chunk) for chunk in _chunks(images, change)])
+
+
+def _gates(seed: int, learned: Rows, tested: Rows) -> Gates:
+    altered = np.concatenate([summaries(learned, one) for one in novelty.ALTERATIONS.values()])
+    return Gates(
+        novelty.fit(seed, summaries(learned), altered, summaries(tested)),
+        noise.fit(seed, _noise_features(learned), _noise_features(learned, noise.noisy)),
+    )
+
+
+def budgets(epsilon: float, norm: str, numbers: int) -> list[float]:
+    """The audit's, and larger ones up to what is visible in an image of so many `numbers`."""
+    visible = noise.VISIBLE / 255 * numbers ** (1 / float(norm))
+    return [epsilon, *(budget for budget in (visible / 2, visible) if budget > 1.01 * epsilon)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Examiner:
-    runner: Runner
-    models: Ensemble
+    forging: Forging
     parameters: robust.Parameters
-    secret: Moves
-    references: int
 
-    def examine(self, gate: novelty.Novelty, sets: Sequence[Queries], what: str) -> Evidence:
-        """Of the records of all the sets, one after the other."""
-        needs = robust_scores.needs(self.secret, self.references)
-        measured = measurements.concatenate(measure(self.runner, self.models, needs, sets, what))
-        scores, detections = robust.scores(self.parameters, robust_scores.answers(measured))
-        looks = np.concatenate([summaries(queries.images.rows) for queries in sets if len(queries)])
-        strength = robust_scores.strength(self.parameters, measured)
-        strength[novelty.is_unlike(gate, looks)] = -np.inf
-        return Evidence(np.asarray(scores), np.asarray(detections), strength)
+    def examine(self, gates: Gates, sets: Sequence[Queries], what: str) -> list[Evidence]:
+        forging, parameters = self.forging, self.parameters
+        assert forging.probing is not None
+        references = forging.config.defence.references
+        needs = robust_scores.needs(forging.probing, references, parameters.dead_zone)
+        each = measure(forging.runner, forging.models, needs, sets, what)
+        measured = measurements.concatenate(each)
+        answers = robust_scores.answers(measured)
+        images = [queries.images.rows for queries in sets]
+        looks = np.concatenate(list(map(summaries, images)))
+        noises = np.concatenate(list(map(_noise_features, images)))
+        score, imprint = jax.device_get(robust.scores(parameters, answers))
+        target, reference = robust.margins(parameters, answers)
+        whole = Evidence(
+            robust=score,
+            imprint=imprint,
+            strength=robust_scores.strength(parameters, measured),
+            target=target,
+            reference=reference,
+            purity=classifier.all_log_odds(gates.noise, noises),
+            unlike=novelty.is_unlike(gates.novelty, looks),
+            label=measured.labels,
+            style=novelty.styles(gates.novelty, looks),
+        )
+        ends = np.cumsum([len(queries) for queries in sets])[:-1]
+        return [whole.take(rows) for rows in np.split(np.arange(measured.size), ends)]
 
-    def _under_own_label(self, queries: Queries) -> Queries:
-        answers = ask(self.runner, attacks.queries(1, False, 0), self.models.target, queries)
+    def under_own_label(self, queries: Queries) -> Queries:
+        target = self.forging.models.target
+        answers = ask(self.forging.runner, attacks.queries(1, False, 0), target, queries)
         return dataclasses.replace(queries, labels=answers["predicted"][:, 0])
 
-    def _altered(self, gate: novelty.Novelty, name: str, queries: Queries) -> Queries:
-        """Only those that pass for typical need the models."""
-        pixels = np.concatenate(list(_chunks(queries.images.rows, name)))
-        typical = np.flatnonzero(~novelty.is_unlike(gate, summaries(Rows([pixels]))))
-        return self._under_own_label(queries.take(typical).showing(pixels[typical]))
+    def _altered(self, gates: Gates, change: Change, queries: Queries) -> Queries:
+        """Only those that pass for typical need the models, and one at least is kept."""
+        pixels = np.concatenate(list(_chunks(queries.images.rows, change)))
+        unlike = novelty.is_unlike(gates.novelty, summaries(Rows([pixels])))
+        kept = np.flatnonzero(~unlike | (np.arange(len(pixels)) == 0))
+        return self.under_own_label(queries.take(kept).showing(pixels[kept]))
 
-    def prepare(self, data: Dataset, split: Split, members: Queries) -> Screen:
+    def _forged(self, honest: Queries) -> dict[str, Queries]:
+        settings = self.forging.config.forge
+        forger = aware.aimed(robust_scores.ROBUST, self.parameters)
+        originals = honest.first(settings.records)
+        numbers = int(np.prod(self.forging.runner.input_shape))
+        steps = settings.steps // 2
+        return {
+            f"{budget:.4f}": self.forging.forge(Attempt(forger, budget, originals), steps)
+            for budget in budgets(max(settings.epsilon), settings.norm, numbers)
+        }
+
+    def _strongest(self, forgeries: Sequence[Forged]) -> Queries:
+        """Of each record, the forgery that sets the target furthest above the shadows."""
+        answers = [robust_scores.answers(forged.measured) for forged in forgeries]
+        gaps = [np.subtract(*robust.margins(self.parameters, one)) for one in answers]
+        best = np.argmax(gaps, 0)
+        pixels = forgeries[0].queries.images[:].copy()
+        for i, forged in enumerate(forgeries):
+            pixels[best == i] = forged.queries.images[:][best == i]
+        return forgeries[0].queries.showing(pixels)
+
+    def prepare(
+        self, data: Dataset, split: Split, members: Queries, forgeries: Sequence[Forged] = ()
+    ) -> Screen:
         others = np.concatenate([split.population, split.spare, split.non_members[::-1]])
-        half = (len(split.population) + len(split.spare) + len(split.non_members)) // 2
-        learned = data.images.take(others[: min(_LEARNED, half)])
-        tested = Queries.of(data, others[len(learned) :][::-1][:_ALTERED])
-        alterations = np.concatenate([summaries(learned, name) for name in novelty.ALTERATIONS])
-        seed = seed_from(split.seed, "novelty")
-        gate = novelty.fit(seed, summaries(learned), alterations, summaries(tested.images.rows))
+        learned = data.images.take(others[: min(_LEARNED, len(others) // 2)])
+        unlearned = Queries.of(data, others[len(learned) :][::-1][:_MEMBERS])
+        honest = self.under_own_label(unlearned)
+        tested = honest.first(_ALTERED)
+        gates = _gates(seed_from(split.seed, "novelty"), learned, tested.images.rows)
 
         searched = Queries.of(data, others[::-1][:_SEARCHED])
-        own = self._under_own_label(searched)
+        own = self.under_own_label(searched)
         wrong = own.take(np.flatnonzero(own.labels != searched.labels)[:_RELABELLED])
-        sets = {RELABELLED: wrong} if len(wrong) else {}
-        sets |= {name: self._altered(gate, name, tested) for name in novelty.ALTERATIONS}
-        sets["members"] = members.first(_MEMBERS)
-        evidence = np.array(self.examine(gate, list(sets.values()), "claims that could be chosen"))
-        ends = np.cumsum([len(queries) for queries in sets.values()])[:-1]
-        found = {}
-        for name, part in zip(sets, np.split(evidence, ends, axis=1), strict=True):
-            unlike = len(tested) - part.shape[1] if name in novelty.ALTERATIONS else 0
-            found[name] = Evidence(*np.pad(part, ((0, 0), (0, unlike)), constant_values=-np.inf))
-        return Screen(gate, found.pop("members"), found)
+        altered = {
+            name: self._altered(gates, change, tested)
+            for name, change in novelty.ALTERATIONS.items()
+        }
+        chosen = ({RELABELLED: wrong} if len(wrong) else {}) | altered
+        forged = self._forged(honest)
+        within_budget = [next(iter(forged))]
+        if rivals := [one for one in forgeries if one.condition.side == "non_members"]:
+            forged[STRONGEST] = self._strongest(rivals)
+            within_budget.append(STRONGEST)
+        sets = [members.first(_MEMBERS), honest, *chosen.values(), *forged.values()]
+        found = iter(self.examine(gates, sets, "claims that could be chosen"))
+        screen = Screen(
+            gates,
+            next(found),
+            next(found),
+            {name: next(found) for name in chosen},
+            {budget: next(found) for budget in forged},
+        )
+        for name in altered:
+            screen.chosen[name] = _with_unlike(screen.chosen[name], len(tested))
+        for name in within_budget:  # there, a forger is taken to hide its noise
+            pure = np.full_like(screen.forged[name].purity, np.inf)
+            screen.forged[name] = screen.forged[name]._replace(purity=pure)
+        return screen
+
+
+def _with_unlike(evidence: Evidence, count: int) -> Evidence:
+    """Filled up to `count` with claims that are unlike the audited data."""
+    rows = np.arange(count)
+    filled = evidence.take(rows % len(evidence.robust))
+    return filled._replace(unlike=filled.unlike | (rows >= len(evidence.robust)))

@@ -1,7 +1,10 @@
 """calibration.npz: what later jobs need of a finished audit. It holds no image."""
 
+import dataclasses
 import functools
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +15,7 @@ from jaxtyping import Int, Shaped
 from amm_jax import storage
 from amm_jax.config import Config, load_config
 from amm_jax.config.schema import Data
-from amm_jax.data import labels
+from amm_jax.data import labels, sources
 from amm_jax.data.dataset import Dataset
 from amm_jax.data.decoding import Format
 from amm_jax.errors import InputError
@@ -242,14 +245,28 @@ class FinishedAudit:
         shape = self.header.input_shape
         return models, Runner(None, self.progress, shape, models.target, batch_size)
 
-    def read(self, images: Location) -> Dataset:
-        """Labelled images, read as the audit's data was, with the run's class numbers."""
-        reading = self.reading
+    def _reading_of(self, images: Location) -> Format:
+        """As the audit's data was read. Forgeries were scaled and cropped already."""
         path = storage.absolute(images)
         folder = path if storage.is_dir(path) else path.parent
-        if storage.exists(folder / AS_AUDITED):
-            reading = reading._replace(crop=1.0)
-        data = read_data(Data.model_construct(source=str(images)), reading)
+        if any(storage.exists(one / AS_AUDITED) for one in (folder, folder.parent)):
+            return self.reading._replace(crop=1.0)
+        return self.reading
+
+    def _noted(self, data: Dataset) -> Dataset:
         for note in data.notes:
             self.progress.say(note)
-        return labels.resolve(data, self.header.classes, len(self.header.classes))
+        return data
+
+    def read(self, images: Location) -> Dataset:
+        """Labelled images, with the run's class numbers."""
+        data = read_data(Data.model_construct(source=str(images)), self._reading_of(images))
+        return labels.resolve(self._noted(data), self.header.classes, len(self.header.classes))
+
+    def read_unlabelled(self, images: Location) -> Dataset | None:
+        """None if the images have labels."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            data = sources.load_unlabelled(Path(images), self._reading_of(images), Path(scratch))
+        if data is None:
+            return None
+        return dataclasses.replace(self._noted(data), classes=tuple(self.header.classes))
