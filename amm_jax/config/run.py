@@ -8,7 +8,7 @@ from amm_jax.config.section import Section
 
 
 class Run(Section):
-    precision: Literal["auto", "float32", "bfloat16"] = "float32"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
     batch_size: Annotated[int, Field(ge=1, le=65_536)] | None = None
     checkpoint_seconds: PositiveFloat = 120.0
 
