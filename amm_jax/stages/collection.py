@@ -17,7 +17,9 @@ from amm_jax.stages.stored import Stored
 IF_HONEST = "evidence of membership, if the claimant is honest"
 PICKED = "looks picked"
 _KNOTS = 12
-_LOWEST, _HIGHEST = -1.0, 3.0  # of one claim's excess, in spreads
+_LOWEST, _HIGHEST = -0.5, 3.0  # of one claim's excess, in spreads
+_OF_STOPPED = -1.5  # and that of a claim that looks forged or foreign
+_FOCUS = 4  # the power of the share of easier records that is a claim's weight
 _STOPPED = (
     0.01  # the rate at which a claim counts as forged, whatever rate the claims are judged at
 )
@@ -69,7 +71,7 @@ def p_higher(sample: Sample, null: Sample) -> float:
     shares = _shares(sample)
     sides = ((sample, shares), (null, _with_classes_of(null, sample.label, shares)))
     means = [own @ side.values for side, own in sides]
-    spread = max(own @ (s.values - mean) ** 2 for (s, own), mean in zip(sides, means, strict=True))
+    spreads = [own @ (s.values - mean) ** 2 for (s, own), mean in zip(sides, means, strict=True)]
     alone = [np.square(np.bincount(side.group, own)).sum() for side, own in sides]
     signed = np.concatenate([shares, -sides[1][1]])
 
@@ -78,7 +80,8 @@ def p_higher(sample: Sample, null: Sample) -> float:
 
     shared = _OF_STYLE * together(sample.style, null.style)
     shared += _OF_CLASS * together(sample.label, null.label)
-    variance = spread * max(sum(alone), (1 - _OF_STYLE - _OF_CLASS) * sum(alone) + shared)
+    beyond_chance = max(shared - (_OF_STYLE + _OF_CLASS) * sum(alone), 0)
+    variance = max(spreads) * alone[0] + spreads[1] * (alone[1] + beyond_chance)
     if variance == 0:
         return 1.0
     freedom = max(1 / max(alone) - 1, 1)
@@ -109,7 +112,9 @@ def _excess(honest: Evidence, found: Evidence, stopped: Bool[np.ndarray, " n"]) 
     spread = max(over_usual(honest)[order[: len(order) // 2 + 1]].std(), 1e-6)
     excess = np.clip(over_usual(found) / spread, _LOWEST, _HIGHEST)
     easier = len(order) - np.searchsorted(honest.reference[order], found.reference)
-    return _sample(found, np.where(stopped, _LOWEST, excess), ((easier + 1) / len(order)) ** 3)
+    return _sample(
+        found, np.where(stopped, _OF_STOPPED, excess), ((easier + 1) / len(order)) ** _FOCUS
+    )
 
 
 def judge(
