@@ -24,6 +24,7 @@ from amm_jax.signals import Predict
 _PACKAGE = Path(__file__).parent.parent
 # No program calls into these, so an edit there leaves what is kept valid.
 _ABOVE_PROGRAMS = {"cli", "config", "data", "jobs", "report", "results.py", "run.py"}
+_MODELS_KEPT, _SMALL_MODELS_KEPT, _SMALL_MODEL = 4, 32, 2**20  # in memory; and so many weights
 
 
 @functools.cache
@@ -74,10 +75,11 @@ class Runner:
         self.folder = folder
         self.progress = progress
         self.input_shape = input_shape
-        self.batch_size = batch_size or devices.default_batch_size(
-            map_pixels(target.load(), input_shape)
-        )
-        self._model = functools.lru_cache(maxsize=4)(self._load)
+        model = target.load()
+        self.batch_size = batch_size or devices.default_batch_size(map_pixels(model, input_shape))
+        weights = sum(np.size(leaf) for leaf in jax.tree.leaves(model))
+        kept = _SMALL_MODELS_KEPT if 0 < weights <= _SMALL_MODEL else _MODELS_KEPT
+        self._model = functools.lru_cache(maxsize=kept)(self._load)
 
     def _load(self, handle: ModelHandle, precision: str) -> Predict:
         return for_queries(handle.load(), self.input_shape, precision)
