@@ -11,6 +11,7 @@ from amm_jax.errors import InputError, RunError
 from amm_jax.runtime import launch
 
 _GATE_FAILED = 3
+_DEMO = "demo"
 
 
 def _summarise(found: dict[str, Any], out: str) -> None:
@@ -21,9 +22,10 @@ def _summarise(found: dict[str, Any], out: str) -> None:
 
 
 def audit(
-    config: Config = "digits",
+    config: Config = _DEMO,
     out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/CONFIG.")
+        str | None,
+        typer.Option(metavar="DIR", help="The run folder. Default: runs/CONFIG, or runs/digits."),
     ] = None,
     overrides: Overrides = None,
     distributed: Distributed = False,
@@ -35,7 +37,8 @@ def audit(
     from amm_jax.config import load_config
 
     settings = load_config(config, overrides or ())
-    out = out or os.path.join("runs", os.path.splitext(os.path.basename(config))[0])
+    name = "digits" if config == _DEMO else os.path.splitext(os.path.basename(config))[0]
+    out = out or os.path.join("runs", name)
     leader = launch.join(distributed, coordinator, hosts, host)
     from amm_jax.jobs.audit import run_audit
 

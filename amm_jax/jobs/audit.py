@@ -202,7 +202,7 @@ class _Steps:
 
 
 def run_audit(
-    config: ConfigSource = "digits",
+    config: ConfigSource = "demo",
     out: Location = "runs/audit",
     *,
     target: Any = None,
