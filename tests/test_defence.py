@@ -61,7 +61,7 @@ def test_the_dead_zone_wipes_what_a_forger_adds_to_a_blank_background_and_spares
 def test_the_noise_gate_knows_sign_steps_that_it_was_not_shown(rng):
     fields = gaussian_filter(rng.normal(128, 150, (600, 16, 16, 3)), (0, 1.5, 1.5, 0))
     learned, tested = np.split(fields.clip(0, 255).astype(np.uint8), 2)
-    gate = noise.fit(0, noise.features(learned), noise.features(noise.noisy(learned, 0)))
+    gate = noise.fit(0, noise.features(learned), [noise.features(noise.noisy(learned, 0))])
     stepped = (tested + 8 * rng.choice([-1, 1], tested.shape)).clip(0, 255).astype(np.uint8)
     purities = (classifier.all_log_odds(gate, noise.features(x)) for x in (tested, stepped))
     assert metrics.auc(*purities) > 0.99

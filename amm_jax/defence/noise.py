@@ -1,8 +1,10 @@
 """Whether an image carries added noise, from its pixels alone.
 
 A forger who goes past the audit's budget gains more on every score, and leaves more noise. A
-classifier learns to tell genuine images from the same with random changes of such sizes.
+classifier learns to tell genuine images from such forgeries, and from random changes of their size.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 import scipy.ndimage
@@ -42,6 +44,6 @@ def noisy(images: Pixels, seed: int) -> Pixels:
     return (images + np.where(spares_blanks, 0, changes)).clip(0, 255).astype(np.uint8)
 
 
-def fit(seed: int, genuine: np.ndarray, altered: np.ndarray) -> Classifier:
-    """From two sets of `features`."""
-    return classifier.fit(seed, [(genuine, 1.0)], [(altered, 1.0)])
+def fit(seed: int, genuine: np.ndarray, altered: Sequence[np.ndarray]) -> Classifier:
+    """From sets of `features`. Each altered one counts as much as the others."""
+    return classifier.fit(seed, [(genuine, 1.0)], [(one, 1.0) for one in altered])

@@ -26,6 +26,7 @@ _LEVEL, _TEMPERATURE, _A = 1.0, 1.5, 0.3  # of the margins in the ratio, and RMI
 _UNPENALISED = 0.98  # the share of members
 _MOVED_HANDICAP = 0.02  # of honest AUC, given up because moves are harder to forge
 _PLATEAU_COST = 0.03  # of honest AUC at most
+_LEAD = 0.005  # of honest AUC over the plain ratio, which the plateau may not spend
 
 
 class Parameters(NamedTuple):
@@ -83,7 +84,7 @@ def _levelled(values: Any, plateau: Any) -> Any:
 
 
 def _plateau(
-    members: np.ndarray, honest: np.ndarray, forged: np.ndarray
+    members: np.ndarray, honest: np.ndarray, forged: np.ndarray, plain_auc: float
 ) -> Float[np.ndarray, " 2"]:
     """Where a forger can outdo members at will, a tie is better. Honest AUC counts half as much."""
     levels = np.quantile(members, np.linspace(0.05, 0.95, 10)).astype(np.float32)
@@ -91,7 +92,7 @@ def _plateau(
     def auc(plateau: np.ndarray, negatives: np.ndarray) -> float:
         return metrics.auc(_levelled(members, plateau), _levelled(negatives, plateau))
 
-    least = metrics.auc(members, honest) - _PLATEAU_COST
+    least = max(metrics.auc(members, honest) - _PLATEAU_COST, plain_auc + _LEAD)
     ranges = map(np.array, itertools.combinations(levels, 2))
     affordable = [levels[[0, 0]], *(one for one in ranges if auc(one, honest) >= least)]
     return max(affordable, key=lambda one: auc(one, forged) + auc(one, honest) / 2)
@@ -147,6 +148,7 @@ def fit(
     # A model that trained without augmentation knows its members only as they lie.
     still_auc, moved_auc = (metrics.auc(ins, outs) for (ins, outs, *_), _ in (still, moving))
     moved = moved_auc > still_auc - _MOVED_HANDICAP
+    plain_auc = metrics.auc(*(features[:, 0] for features in still[1][:2]))
     (high, low, _, lifted), (ins, outs, fakes, aims) = moving if moved else still
 
     # Answers that no image gives keep a forger from hiding where there were no examples.
@@ -160,6 +162,6 @@ def fit(
         threshold=np.float32(np.quantile(-classifier.all_log_odds(detector, ins), _UNPENALISED)),
         moved=np.bool_(moved),
         gradients=np.bool_(gradients),
-        plateau=_plateau(high, low, lifted),  # as if the forger slipped past the detector
+        plateau=_plateau(high, low, lifted, plain_auc),  # as if forgers slip past the detector
         dead_zone=np.float32(dead_zone),
     )

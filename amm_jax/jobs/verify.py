@@ -1,7 +1,6 @@
 """Judges claims that images were trained on, against the target of a finished audit."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from amm_jax.scores.robust import ROBUST
 from amm_jax.stages import claims, collection, migrate
 from amm_jax.stages.forge import Forging
 from amm_jax.stages.queries import Queries
-from amm_jax.stages.screen import Examiner, budgets
+from amm_jax.stages.screen import Examiner
 from amm_jax.stages.stored import FinishedAudit, Stored
 from amm_jax.stages.train import Ensemble
 from amm_jax.stages.user_code import UserCode
@@ -115,9 +114,7 @@ def verify_claims(
             "holds_for": list(screen.chosen),
             "epsilon": epsilon,
             "budget": label(epsilon),
-            "visible_budget": label(
-                budgets(epsilon, config.forge.norm, math.prod(data.input_shape))[-1]
-            ),
+            "visible_budget": label(examiner.budgets[-1]),
             "counts": {name: int((judged.verdict == name).sum()) for name in claims.VERDICTS},
             "distinct_images": int(group.max()) + 1,
             "expected_by_chance": fpr * len(data),

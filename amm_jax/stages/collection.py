@@ -17,8 +17,8 @@ from amm_jax.stages.stored import Stored
 IF_HONEST = "evidence of membership, if the claimant is honest"
 PICKED = "looks picked"
 _KNOTS = 12
-_LOWEST, _HIGHEST = -0.5, 3.0  # of one claim's excess, in spreads
-_OF_STOPPED = -1.5  # and that of a claim that looks forged or foreign
+_LOWEST, _HIGHEST = 0.0, 4.0  # of one claim's excess, in spreads
+_OF_STOPPED = -0.25  # and that of a claim that looks forged or foreign
 _FOCUS = 4  # the power of the share of easier records that is a claim's weight
 _STOPPED = (
     0.01  # the rate at which a claim counts as forged, whatever rate the claims are judged at

@@ -6,6 +6,7 @@ own label: the claims that flatter it most.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ from amm_jax.stages.queries import Queries
 
 RELABELLED, STRONGEST = "relabelled", "strongest"
 _SEARCHED, _RELABELLED, _ALTERED, _LEARNED = 12_000, 1500, 1000, 2000
-_MEMBERS = 2000
+_MEMBERS, _TAUGHT = 2000, 256
 _CHUNK = 50
 
 
@@ -81,18 +82,13 @@ def _noise_features(images: Rows, change: Change | None = None) -> np.ndarray:
     return np.concatenate([noise.features(chunk) for chunk in _chunks(images, change)])
 
 
-def _gates(seed: int, learned: Rows, tested: Rows) -> Gates:
+def _gates(seed: int, learned: Rows, forged: Sequence[Rows], tested: Rows) -> Gates:
     altered = np.concatenate([summaries(learned, one) for one in novelty.ALTERATIONS.values()])
+    noisy = [_noise_features(learned, noise.noisy), *map(_noise_features, forged)]
     return Gates(
         novelty.fit(seed, summaries(learned), altered, summaries(tested)),
-        noise.fit(seed, _noise_features(learned), _noise_features(learned, noise.noisy)),
+        noise.fit(seed, _noise_features(learned), noisy),
     )
-
-
-def budgets(epsilon: float, norm: str, numbers: int) -> list[float]:
-    """The audit's, and larger ones up to what is visible in an image of so many `numbers`."""
-    visible = noise.VISIBLE / 255 * numbers ** (1 / float(norm))
-    return [epsilon, *(budget for budget in (visible / 2, visible) if budget > 1.01 * epsilon)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,16 +135,18 @@ class Examiner:
         kept = np.flatnonzero(~unlike | (np.arange(len(pixels)) == 0))
         return self.under_own_label(queries.take(kept).showing(pixels[kept]))
 
-    def _forged(self, honest: Queries) -> dict[str, Queries]:
+    @property
+    def budgets(self) -> list[float]:
+        """The audit's, and larger ones up to what people can see."""
         settings = self.forging.config.forge
-        forger = aware.aimed(robust_scores.ROBUST, self.parameters)
-        originals = honest.first(settings.records)
-        numbers = int(np.prod(self.forging.runner.input_shape))
-        steps = settings.steps // 2
-        return {
-            f"{budget:.4f}": self.forging.forge(Attempt(forger, budget, originals), steps)
-            for budget in budgets(max(settings.epsilon), settings.norm, numbers)
-        }
+        epsilon = max(settings.epsilon)
+        numbers = math.prod(self.forging.runner.input_shape)
+        visible = noise.VISIBLE / 255 * numbers ** (1 / float(settings.norm))
+        return [epsilon, *(one for one in (visible / 2, visible) if one > 1.01 * epsilon)]
+
+    def _forged(self, originals: Queries, budget: float) -> Queries:
+        attempt = Attempt(aware.aimed(robust_scores.ROBUST, self.parameters), budget, originals)
+        return self.forging.forge(attempt, self.forging.config.forge.steps // 2)
 
     def _strongest(self, forgeries: Sequence[Forged]) -> Queries:
         """Of each record, the forgery that sets the target furthest above the shadows."""
@@ -164,11 +162,17 @@ class Examiner:
         self, data: Dataset, split: Split, members: Queries, forgeries: Sequence[Forged] = ()
     ) -> Screen:
         others = np.concatenate([split.population, split.spare, split.non_members[::-1]])
-        learned = data.images.take(others[: min(_LEARNED, len(others) // 2)])
+        learned = Queries.of(data, others[: min(_LEARNED, len(others) // 2)])
         unlearned = Queries.of(data, others[len(learned) :][::-1][:_MEMBERS])
         honest = self.under_own_label(unlearned)
         tested = honest.first(_ALTERED)
-        gates = _gates(seed_from(split.seed, "novelty"), learned, tested.images.rows)
+        taught = [self._forged(learned.first(_TAUGHT), one) for one in self.budgets[1:][-1:]]
+        gates = _gates(
+            seed_from(split.seed, "novelty"),
+            learned.images.rows,
+            [queries.images.rows for queries in taught],
+            tested.images.rows,
+        )
 
         searched = Queries.of(data, others[::-1][:_SEARCHED])
         own = self.under_own_label(searched)
@@ -178,7 +182,8 @@ class Examiner:
             for name, change in novelty.ALTERATIONS.items()
         }
         chosen = ({RELABELLED: wrong} if len(wrong) else {}) | altered
-        forged = self._forged(honest)
+        originals = honest.first(self.forging.config.forge.records)
+        forged = {f"{budget:.4f}": self._forged(originals, budget) for budget in self.budgets}
         within_budget = [next(iter(forged))]
         if rivals := [one for one in forgeries if one.condition.side == "non_members"]:
             forged[STRONGEST] = self._strongest(rivals)
