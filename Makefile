@@ -1,7 +1,7 @@
 # Each target sets up .venv first. It needs Python 3.11 or newer and nothing else.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install -q --compile-bytecode -p $(BIN)/python -c requirements.lock
+INSTALL := $(BIN)/uv pip install -q -p $(BIN)/python -c requirements.lock
 
 # The extra for this machine's accelerator: cuda, cuda12, tpu or none. On a login node, name it.
 ACCELERATOR ?= $(shell $(PYTHON) -I amm_jax/runtime/accelerators.py)
@@ -17,7 +17,7 @@ audit: install
 check-device: install .venv/with-dev .venv/with-benchmark
 	$(BIN)/python scripts/check_device.py $(ARGS)
 
-test: $(addprefix .venv/with-,dev dp gcs onnx tfds torch) lint
+test: .venv/installed $(addprefix .venv/with-,dev dp gcs onnx tfds torch) lint
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/with-dev
@@ -49,5 +49,5 @@ $(BIN)/uv:
 	touch $@
 
 .venv/installed: pyproject.toml requirements.lock | $(BIN)/uv
-	$(INSTALL) -e .
+	$(INSTALL) --compile-bytecode -e .
 	touch $@

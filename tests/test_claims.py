@@ -101,7 +101,9 @@ def rows_of(run, role, scored=None):
 
 def test_members_that_took_no_part_in_the_audit_pass_at_the_stated_rate(run, tmp_path):
     out = shutil.copytree(run[0], tmp_path / "run")
-    config = amm_jax.load_config("demo", {"data.evaluate": 200, "forge.methods": ["mfa"]})
+    config = amm_jax.load_config(
+        "demo", {"data.evaluate": 200, "forge.methods": ["mfa"], "attacks.names": ["rmia"]}
+    )
     amm_jax.run_audit(config, out, progress=False)
     rows = rows_of([out], "member", scored="0")
     found = verify([out], tmp_path, PIXELS[rows], DIGITS.target[rows], 0.2)
@@ -165,7 +167,11 @@ def test_members_give_the_same_evidence_in_every_form_without_labels(run, tmp_pa
 
 def test_a_secret_gives_other_shadows_and_keeps_them_from_the_forger(run, tmp_path):
     out = shutil.copytree(run[0], tmp_path / "run")
-    settings = {"defence.secret": "s", "forge.methods": ["mfa", "score_aware"]}
+    settings = {
+        "defence.secret": "s",
+        "forge.methods": ["mfa", "score_aware"],
+        "attacks.names": ["rmia"],
+    }
     results = amm_jax.run_audit(amm_jax.load_config("demo", settings), out, progress=False)
     assert len(list(out.glob("checkpoints/shadow-000-*"))) == 2
     assert len(list(out.glob("checkpoints/target-*"))) == 1

@@ -76,7 +76,7 @@ def test_the_best_of_many_non_members_look_picked(rng):
 
 def test_noisy_and_foreign_collections_are_named(rng):
     found = draw(rng, 200, trained=True)
-    noisy = found._replace(purity=found.purity - 5 * (np.arange(100) < 40))
+    noisy = found._replace(purity=found.purity - 5 * (np.arange(200) < 40))
     assert judged(rng, noisy).verdict == "looks forged"
-    foreign = judged(rng, found._replace(unlike=np.arange(100) < 150))
+    foreign = judged(rng, found._replace(unlike=np.arange(200) < 150))
     assert foreign == (1, 1, "unlike the audited data")

@@ -25,6 +25,7 @@ _UNSURE, _SURE = 1.0, 4.0  # the margins around which a contrast is most sensiti
 _ASSUMED_IN = 0.7  # the share of its doubt that a model is taken to lose by training on a record
 _VIEWS_COUNT = 0.6  # if training raises them by this share of what it raises the image itself
 _VIEWS, _VIEWS_OF_LARGE, _SMALL_IMAGE = 18, 6, 64 * 64
+_SHARP = 0.14  # a peak's width, as a share of the margins' range; a normal one has 0.19
 _SAMPLED = 20_000
 _TINY = 1e-300
 
@@ -39,23 +40,26 @@ class Comparison(NamedTuple):
 
 
 class Crowd(NamedTuple):
-    """The narrowest band that holds a quarter of the margins."""
+    """The narrowest band that holds a quarter of the margins, where soft labels gather members."""
 
     centre: float
     width: float
 
     @classmethod
-    def of(cls, margins: Float[np.ndarray, " n"]) -> "Crowd":
+    def of(cls, margins: Float[np.ndarray, " n"]) -> "Crowd | None":
+        """None without a sharp peak: nearness to a broad one would let low margins count."""
         ordered, count = np.sort(margins), max(1, len(margins) // 4)
         widths = ordered[count - 1 :] - ordered[: len(ordered) - count + 1]
         first = widths.argmin()
+        if widths[first] >= _SHARP * np.ptp(np.quantile(margins, [0.05, 0.95])):
+            return None
         return cls(float(ordered[first + count // 2]), float(widths[first]) + 1e-6)
 
 
 class Parameters(NamedTuple):
     scales: dict[str, tuple[float, float]]  # the factor and offset that make margins the target's
     views_count: bool
-    crowd: Crowd
+    crowd: Crowd | None
 
 
 def view_count(pixels: int) -> int:
@@ -143,7 +147,8 @@ def _columns(views: Measurement, parameters: Parameters, records: Measured) -> n
         for contrast in _contrasts(target, one, parameters.scales[kind])
     ]
     contrasts.append(log_expit((target - _UNSURE) / _TEMPERATURE))
-    contrasts.append(-np.log(np.abs(target - parameters.crowd.centre) + parameters.crowd.width))
+    if crowd := parameters.crowd:
+        contrasts.append(-np.log(np.abs(target - crowd.centre) + crowd.width))
     groups = groups if count > 1 else groups[:1]
     return np.column_stack([values[:, group].mean(1) for values in contrasts for group in groups])
 

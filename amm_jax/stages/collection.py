@@ -59,7 +59,7 @@ def _with_classes_of(null: Sample, label: Int[np.ndarray, " n"], shares: Values)
     counts = np.bincount(null.label, minlength=classes)
     wanted = np.where(counts >= _FEWEST_OF_A_CLASS, np.bincount(label, shares, classes), 0)
     within = own / np.bincount(null.label, own, classes)[null.label]
-    return wanted[null.label] * within + (1 - wanted.sum()) * own
+    return wanted[null.label] * within + max(1 - wanted.sum(), 0) * own
 
 
 def p_higher(sample: Sample, null: Sample) -> float:
@@ -82,7 +82,7 @@ def p_higher(sample: Sample, null: Sample) -> float:
     shared += _OF_CLASS * together(sample.label, null.label)
     beyond_chance = max(shared - (_OF_STYLE + _OF_CLASS) * sum(alone), 0)
     variance = max(spreads) * alone[0] + spreads[1] * (alone[1] + beyond_chance)
-    if variance == 0:
+    if variance < 1e-12:
         return 1.0
     freedom = max(1 / max(alone) - 1, 1)
     return float(scipy.stats.t.sf((means[0] - means[1]) / np.sqrt(variance), freedom))

@@ -62,7 +62,7 @@ class Screen(NamedTuple):
     members: Evidence
     honest: Evidence  # non-members
     chosen: dict[str, Evidence]  # false claims of each kind
-    forged: dict[str, Evidence]  # by budget, and the audit's `STRONGEST`
+    forged: dict[str, Evidence]  # by budget; and at the audit's, `RELABELLED` and `STRONGEST`
 
 
 Change = Callable[[novelty.Pixels, int], novelty.Pixels]  # of images, with a seed
@@ -185,6 +185,9 @@ class Examiner:
         originals = honest.first(self.forging.config.forge.records)
         forged = {f"{budget:.4f}": self._forged(originals, budget) for budget in self.budgets}
         within_budget = [next(iter(forged))]
+        if len(wrong):
+            forged[RELABELLED] = self._forged(wrong.first(len(originals)), self.budgets[0])
+            within_budget.append(RELABELLED)
         if rivals := [one for one in forgeries if one.condition.side == "non_members"]:
             forged[STRONGEST] = self._strongest(rivals)
             within_budget.append(STRONGEST)
