@@ -20,7 +20,7 @@ DESCRIPTION = "takes, for each record and score, the best of the original and al
 def _guesses(forging: Forging, fitted: Fitted, sets: Sequence[Queries]) -> list[Scores]:
     """Of the scores that a secret hides: by the forger's own shadows and views."""
     hidden = {name: fitted[name] for name in robust_scores.DEFENCES if name in fitted}
-    if not hidden or forging.has_the_defender_s:
+    if not hidden or forging.knows_defender:
         return [{} for _ in sets]
     assert forging.probing is not None
     own = forging.models.forger_shadows

@@ -21,7 +21,7 @@ from amm_jax.forgery.threat import THREATS
 from amm_jax.measurements import Measured, Measurement
 from amm_jax.models.precision import for_forging
 from amm_jax.results import Collapse, Condition
-from amm_jax.runtime.runner import Runner
+from amm_jax.runtime.runner import ModelHandle, Runner
 from amm_jax.scores.robust import cleaned_predictions
 from amm_jax.stages.measure import as_shown, ask, measure
 from amm_jax.stages.queries import Images, Queries, Sample
@@ -78,7 +78,7 @@ class Forging:
     pairs: int = 0  # the shadows are repeated up to so many, to share another target's compilation
 
     @property
-    def has_the_defender_s(self) -> bool:
+    def knows_defender(self) -> bool:
         """Without a secret, anyone can train the defender's shadows and draw its views."""
         return not self.config.defence.secret
 
@@ -99,20 +99,21 @@ class Forging:
         norm = self.config.defence.norm
         return Knowledge(target, shadows, self.members, flip=flip, shift=shift, gradient_norm=norm)
 
+    def _known_shadows(self) -> tuple[ModelHandle, ...]:
+        if not self.knows_defender:
+            return tuple(self.models.forger_shadows)
+        pairs = min(self.config.defence.references, max(self.pairs, len(self.models.shadows) // 2))
+        return tuple(itertools.islice(itertools.cycle(self.models.shadows), 2 * pairs))
+
     def _informed(self, aim: aware.Aim, queries: Queries) -> tuple[Knowledge, list[np.ndarray]]:
         """What a forger with an aim knows, and its notes: see `forgery.estimate.begin`."""
-        shadows: Any = tuple(self.models.forger_shadows)
-        if self.has_the_defender_s:
-            pairs = min(
-                self.config.defence.references, max(self.pairs, len(self.models.shadows) // 2)
-            )
-            shadows = tuple(itertools.islice(itertools.cycle(self.models.shadows), 2 * pairs))
+        shadows: Any = self._known_shadows()
         if isinstance(aim, aware.AttackAim):
             need = measurements.predictions("start", aim.views or distinct_moves(1, False, 0))
             # Repeated to one length, so that the attacks share a compilation.
             columns = np.resize(np.arange(len(_views_of(need).flips)), _ATTACK_VIEWS)
         else:
-            known = self.probing if self.has_the_defender_s else None
+            known = self.probing if self.knows_defender else None
             need = cleaned_predictions(known or self.own_views(_GUESSED_VIEWS), aim.dead_zone)
             columns = np.arange(len(_views_of(need).flips))
         shown = as_shown(need, queries)
@@ -123,10 +124,10 @@ class Forging:
             self._knowledge(),
             shadows=shadows,
             shift=max(self.config.moves[1], _views_of(need).reach),
-            paired=self.has_the_defender_s,
+            paired=self.knows_defender,
             views=Moves(*(column[columns] for column in _views_of(need))),
         )
-        return knowledge, [start[..., columns], seen & self.has_the_defender_s]
+        return knowledge, [start[..., columns], seen & self.knows_defender]
 
     def _records(self, queries: Queries) -> tuple[Images, np.ndarray, np.ndarray]:
         """A record's seed follows from its row alone."""
