@@ -72,7 +72,7 @@ def plot(power: dict[str, dict[Point, np.ndarray]], path: Path) -> None:
             axes.axhline(loss, color="0.3", linestyle=":", label="Loss, with no training")
             axes.set(xscale="log", xlabel="Training steps for the attack", title=label)
             axes.xaxis.set_major_formatter("{x:,.0f}")
-        panels[1].legend(loc="upper left")
+        panels[0].legend(loc="center left")
         path.write_bytes(figures.encode(figure, "png"))
 
 
