@@ -10,6 +10,7 @@ import numpy as np
 # On jax 0.10 the older emitters halve the time again. Later versions have only one kind.
 _EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 QUICK = {"xla_backend_optimization_level": 0, **_EMITTERS}
+LIGHT = {"xla_backend_optimization_level": 1}  # for those that still need vectorised loops
 _FEW_NUMBERS = 2**21
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 import amm_jax
+from amm_jax.compiling import LIGHT
 from amm_jax.config.run import Run
 from amm_jax.config.training import Train
 from amm_jax.data.dataset import Rows
@@ -285,7 +286,7 @@ class Contest:
         steady = recipe_with(epochs=10**6, learning_rate=RATE, warmup=0, flip=False, shift=0)
         trainer = Trainer(self.model.architecture, steady, self.shape, 1)
         variables = self.model.variables
-        step = jax.jit(trainer.step, compiler_options=devices.QUICK_COMPILE)
+        step = jax.jit(trainer.step, compiler_options=LIGHT)
         optimizer = steady.transformation(trainer.steps).init(variables["params"])
         state, other = (
             State(variables, optimizer, np.float32(0)),

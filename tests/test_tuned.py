@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from jax import lax
 from test_models import assert_trees_close, with_gradients
 
+from amm_jax.compiling import LIGHT
 from amm_jax.models.tuned import prepare, tuned
-from amm_jax.runtime.devices import QUICK_COMPILE
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it changes nothing there")
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -26,9 +26,7 @@ def assert_same(check, function, *arguments, tolerance=1e-4):
     """`check(function, *arguments)` is the same when tuned, and then has no native window."""
 
     def traced(function):
-        return jax.jit(lambda *a: check(function, *a), compiler_options=QUICK_COMPILE).trace(
-            *arguments
-        )
+        return jax.jit(lambda *a: check(function, *a), compiler_options=LIGHT).trace(*arguments)
 
     ours, theirs = traced(tuned(function)).lower(), traced(function).lower()
     for native in ("stablehlo.convolution", "reduce_window", "select_and_scatter"):

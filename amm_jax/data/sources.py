@@ -1,7 +1,9 @@
 """Any source of labelled images, as one `Dataset`."""
 
+import contextlib
 import dataclasses
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +118,14 @@ def _folder(path: Path, wanted: Format, cache: Path) -> Dataset:
     return _decoded(listing.list_folder(found), wanted, cache)
 
 
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
 def _read(source: str, wanted: Format, cache: Path) -> Dataset:
     if source == "digits":
         return _fitted(_digits(), wanted, source)
@@ -131,12 +141,10 @@ def _read(source: str, wanted: Format, cache: Path) -> Dataset:
     path = Path(source)
     if not path.exists():
         raise InputError(f"There is no data at {path}. Give digits, tfds:NAME, or {_FORMS}.")
-    try:
+    with _reading(path):
         if idx.image_files(path):
             return _fitted(idx.read_idx(path), wanted, path)
         return _folder(path, wanted, cache) if path.is_dir() else _file(path, wanted, cache)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
 def _from_bucket(source: str, wanted: Format, cache: Path) -> Dataset:
@@ -166,12 +174,10 @@ def load(source: str, wanted: Format, cache: Path) -> Dataset:
 
 def load_unlabelled(path: Path, wanted: Format, cache: Path) -> Dataset | None:
     """None if `path` is not one of the forms without labels."""
-    try:
+    with _reading(path):
         found = unlabelled.find(path, wanted.white)
         if isinstance(found, listing.Listing):
             return _decoded(found, wanted, cache)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
     return None if found is None else _fitted(found, wanted, path)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from amm_jax.compiling import quickly
+from amm_jax.compiling import LIGHT, quickly
 
 # Examples, and the share of their class that they make up.
 Groups = Sequence[tuple[Float[np.ndarray, "_ features"], float]]
@@ -56,7 +56,7 @@ def all_log_odds(
 _of_rows = quickly(jax.vmap(log_odds, (None, 0)))
 
 
-@jax.jit(compiler_options={"xla_backend_optimization_level": 1})
+@jax.jit(compiler_options=LIGHT)
 def _train(
     key: PRNGKeyArray,
     used: int,

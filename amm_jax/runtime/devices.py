@@ -11,7 +11,6 @@ from amm_jax.runtime import accelerators
 
 _MAX_CPU_DEVICES = 8
 _CPU_BATCH = 128
-QUICK_COMPILE = {"xla_backend_optimization_level": 1}
 
 
 def configure() -> None:

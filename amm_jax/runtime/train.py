@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, PyTree, UInt8
 
+from amm_jax.compiling import LIGHT
 from amm_jax.errors import RunError
 from amm_jax.models import tensors
 from amm_jax.models.architecture import Variables
@@ -61,8 +62,8 @@ def kept_in(
     return resume, save
 
 
-_init = jax.jit(Trainer.init, static_argnums=0, compiler_options=devices.QUICK_COMPILE)
-_start = jax.jit(Trainer.start, static_argnums=0, compiler_options=devices.QUICK_COMPILE)
+_init = jax.jit(Trainer.init, static_argnums=0, compiler_options=LIGHT)
+_start = jax.jit(Trainer.start, static_argnums=0, compiler_options=LIGHT)
 
 
 def _first_state(job: Job) -> State:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.stats
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
 from amm_jax.stages import claims
+from amm_jax.stages.claims import Values
 from amm_jax.stages.screen import Evidence, Screen
 from amm_jax.stages.stored import Stored
 
@@ -20,14 +21,10 @@ _KNOTS = 12
 _LOWEST, _HIGHEST = 0.0, 4.0  # of one claim's excess, in spreads
 _OF_STOPPED = -0.25  # and that of a claim that looks forged or foreign
 _FOCUS = 4  # the power of the share of easier records that is a claim's weight
-_STOPPED = (
-    0.01  # the rate at which a claim counts as forged, whatever rate the claims are judged at
-)
+_STOPPED = 0.01  # the rate at which a claim counts as forged, whatever `level` is
 # The shares of a value's variance that it has in common with its style and with its class.
 _OF_STYLE, _OF_CLASS = 0.3, 0.2
 _FEWEST_OF_A_CLASS = 20
-
-Values = Float[np.ndarray, " n"]
 
 
 class Verdict(NamedTuple):
@@ -36,7 +33,7 @@ class Verdict(NamedTuple):
     verdict: str
 
 
-class Sample(NamedTuple):
+class Weighted(NamedTuple):
     """Values with weights, and what they may have in common."""
 
     values: Values
@@ -46,13 +43,13 @@ class Sample(NamedTuple):
     group: Int[np.ndarray, " n"]  # of copies of one image
 
 
-def _shares(sample: Sample) -> Values:
+def _shares(sample: Weighted) -> Values:
     """The copies of an image weigh as much as one."""
     weights = sample.weights / np.bincount(sample.group)[sample.group]
     return weights / weights.sum()
 
 
-def _with_classes_of(null: Sample, label: Int[np.ndarray, " n"], shares: Values) -> Values:
+def _with_classes_of(null: Weighted, label: Int[np.ndarray, " n"], shares: Values) -> Values:
     """The null's shares, with each class as large as among the claims, where it has enough."""
     own = _shares(null)
     classes = max(label.max(), null.label.max()) + 1
@@ -62,7 +59,7 @@ def _with_classes_of(null: Sample, label: Int[np.ndarray, " n"], shares: Values)
     return wanted[null.label] * within + max(1 - wanted.sum(), 0) * own
 
 
-def p_higher(sample: Sample, null: Sample) -> float:
+def p_higher(sample: Weighted, null: Weighted) -> float:
     """Of "the sample's weighted mean is no higher than the null's".
 
     Both means are uncertain. Records of one style or class err together, which counts as far as the
@@ -88,12 +85,12 @@ def p_higher(sample: Sample, null: Sample) -> float:
     return float(scipy.stats.t.sf((means[0] - means[1]) / np.sqrt(variance), freedom))
 
 
-def _sample(found: Evidence, values: np.ndarray, weights: Values | None = None) -> Sample:
+def _sample(found: Evidence, values: np.ndarray, weights: Values | None = None) -> Weighted:
     each = np.ones(len(values)) if weights is None else weights
-    return Sample(values.astype(float), each, found.label, found.style, np.arange(len(values)))
+    return Weighted(values.astype(float), each, found.label, found.style, np.arange(len(values)))
 
 
-def _excess(honest: Evidence, found: Evidence, stopped: Bool[np.ndarray, " n"]) -> Sample:
+def _excess(honest: Evidence, found: Evidence, stopped: Bool[np.ndarray, " n"]) -> Weighted:
     """The target's margin over that of honest non-members that the shadows find as hard.
 
     Training does most for hard records, so those weigh most.
@@ -123,10 +120,10 @@ def judge(
     def is_forged(one: Evidence) -> Bool[np.ndarray, " n"]:
         return (claims.p_genuine(stored, screen, one) <= _STOPPED) & ~one.unlike
 
-    def excess(one: Evidence) -> Sample:
+    def excess(one: Evidence) -> Weighted:
         return _excess(screen.honest, one, one.unlike | is_forged(one))
 
-    def p_above(values: np.ndarray, null: Sample) -> float:
+    def p_above(values: np.ndarray, null: Weighted) -> float:
         return p_higher(_sample(found, values)._replace(group=group), null)
 
     own = excess(found)._replace(group=group)
